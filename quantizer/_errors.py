@@ -1,0 +1,22 @@
+"""The errors that users see. Each message names its cause and can be shown as it is."""
+
+
+class QuantizerError(Exception):
+    """The base of every error that this package raises on purpose."""
+
+
+class ModelError(QuantizerError):
+    """A model cannot be read, run or quantized."""
+
+
+class DataError(QuantizerError):
+    """Samples cannot be read, or do not fit the model."""
+
+
+class OptionError(QuantizerError, ValueError):
+    """An option has a value that is not offered."""
+
+
+def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise OptionError(f"{option} must be one of {', '.join(choices)}, not {value!r}")

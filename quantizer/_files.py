@@ -1,0 +1,47 @@
+"""Writing files so that a failure never leaves half of one, or costs the user an input."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+from quantizer._errors import QuantizerError
+
+StrPath = str | os.PathLike[str]
+
+
+def check_destination(path: StrPath, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a path that cannot be written, or that is one of the inputs under any name."""
+    path = Path(path)
+    try:
+        if path.is_dir():
+            raise QuantizerError(f"cannot write {path}: it is a folder")
+        if not path.parent.is_dir():
+            raise QuantizerError(f"cannot write {path}: the folder {path.parent} does not exist")
+        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+            raise QuantizerError(f"cannot write {path}: it would replace the input")
+    except OSError as error:
+        raise QuantizerError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_atomically(path: StrPath, content: bytes, inputs: Iterable[Path] = ()) -> None:
+    check_destination(path, inputs)
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            Path(path).write_bytes(content)  # A rename would replace the device or pipe itself.
+        else:
+            _replace(Path(path).resolve(), content)
+    except OSError as error:
+        raise QuantizerError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,64 @@
+"""A whole file: its subgraphs, signatures, metadata and appended archive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from quantizer._graph.graph import Graph
+from quantizer._graph.node import Node
+from quantizer._graph.tensor import Buffer, Tensor
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Names map to positions in the graph's inputs and outputs, so no rewrite has to update them."""
+
+    key: str
+    graph: Graph
+    inputs: tuple[tuple[str, int], ...]
+    outputs: tuple[tuple[str, int], ...]
+
+
+@dataclass(eq=False)
+class Model:
+    graphs: list[Graph]  # Custom operators may hold indices into this list: only ever append to it.
+    signatures: list[Signature] = field(default_factory=list)
+    metadata: list[tuple[str, Buffer]] = field(default_factory=list)
+    archive: bytes = b""  # The appended ZIP of labels and vocabularies.
+    extras: dict[str, Any] = field(default_factory=dict)  # Fields that only the file format reads.
+
+    def nodes(self) -> Iterator[Node]:
+        for graph in self.graphs:
+            yield from graph.nodes
+
+    def find_metadata(self, name: str) -> bytes | None:
+        return next((buffer.bytes.tobytes() for key, buffer in self.metadata if key == name), None)
+
+    def copy(self) -> Model:
+        """A model that can be edited without touching this one. The constant bytes are shared."""
+        copies = {graph: Graph(name=graph.name) for graph in self.graphs}
+        for graph, copy in copies.items():
+            tensors = {tensor: tensor.clone() for tensor in graph.tensors}
+            copy.declared, copy.extras = list(tensors.values()), dict(graph.extras)
+            copy.inputs = [tensors[tensor] for tensor in graph.inputs]
+            copy.outputs = [tensors[tensor] for tensor in graph.outputs]
+            for node in graph.nodes:
+                twin = copy.add(copy_node(node, tensors))
+                twin.bodies = {key: tuple(map(copies.__getitem__, old)) for key, old in node.bodies.items()}
+            for tensor in copy.declared:
+                if held := tensor.scale_tensors:
+                    zero_points = held.zero_points and tensors[held.zero_points]
+                    tensor.scale_tensors = replace(held, scales=tensors[held.scales], zero_points=zero_points)
+        signatures = [replace(signature, graph=copies[signature.graph]) for signature in self.signatures]
+        return Model(list(copies.values()), signatures, list(self.metadata), self.archive, dict(self.extras))
+
+
+def copy_node(node: Node, tensors: dict[Tensor, Tensor]) -> Node:
+    """The same operator on other tensors."""
+    return node.clone(
+        inputs=tuple(tensor and tensors[tensor] for tensor in node.inputs),
+        outputs=tuple(tensors[tensor] for tensor in node.outputs),
+        intermediates=tuple(tensors[tensor] for tensor in node.intermediates),
+    )

@@ -1,0 +1,127 @@
+"""Quantization parameters: real = scale * (code - zero_point)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantizer._numerics.dtypes import Array, DType
+
+# Values this large are fills ("the lowest float"), not data. They saturate and never widen a range.
+FILL_MAGNITUDE = 1e38
+
+# A tensor that was only ever zero still needs a scale. A small one keeps the biases behind it precise.
+_WIDTH_OF_ZERO_RANGE = 1e-3
+# Products of two scales must stay normal float32 numbers.
+_SMALLEST_SCALE = 1e-15
+
+
+def round_half_away(values: ArrayLike) -> Array:
+    """C's round(). Adding 0.5 first would be wrong just below a tie."""
+    fraction, whole = np.modf(values)
+    return np.asarray(whole + np.trunc(2 * fraction))
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Array) -> Range | None:
+        """The extremes, leaving out NaN, infinities and fills. None if nothing else is there."""
+        if values.size == 0:
+            return None
+        low, high = float(values.min()), float(values.max())
+        if low > -FILL_MAGNITUDE and high < FILL_MAGNITUDE:
+            return cls(low, high)
+        return cls.of(values[np.abs(values) < FILL_MAGNITUDE])
+
+    def union(self, other: Range | None) -> Range:
+        return self if other is None else Range(min(self.low, other.low), max(self.high, other.high))
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
+    @property
+    def width(self) -> float:
+        """The span that codes must cover, which always includes zero."""
+        return max(self.high, 0.0) - min(self.low, 0.0)
+
+
+@dataclass(frozen=True)
+class QParams:
+    """One scale and zero point for the tensor, or one for each index of `axis`."""
+
+    dtype: DType
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int = 0
+
+    @classmethod
+    def of(cls, dtype: DType, scales: ArrayLike, zero_points: ArrayLike = 0, axis: int = 0) -> QParams:
+        """Scales are rounded to float32 here, so that what we compute with is what the file holds."""
+        stored = np.atleast_1d(np.asarray(scales, np.float32))
+        offsets = np.broadcast_to(zero_points, stored.shape)
+        return cls(dtype, tuple(stored.tolist()), tuple(offsets.tolist()), axis if stored.size > 1 else 0)
+
+    @classmethod
+    def covering(
+        cls, span: Range, dtype: DType, *, symmetric: bool = False, min_scale: float = 0.0
+    ) -> QParams:
+        """The finest parameters that hold `span` and an exact zero. int16 is always symmetric."""
+        lowest, highest = dtype.limits
+        if span.width == 0:
+            span = Range(0.0, _WIDTH_OF_ZERO_RANGE)
+        min_scale = max(min_scale, _SMALLEST_SCALE)
+        if symmetric or dtype is DType.INT16:
+            return cls.of(dtype, max(span.magnitude / highest, min_scale))
+        scale = max(span.width / (highest - lowest), min_scale)
+        return cls.of(dtype, scale, int(round_half_away(lowest - min(span.low, 0.0) / scale)))
+
+    @property
+    def is_per_axis(self) -> bool:
+        return len(self.scales) > 1
+
+    @property
+    def scale(self) -> float:
+        (scale,) = self.scales
+        return scale
+
+    @property
+    def zero_point(self) -> int:
+        (zero_point,) = self.zero_points
+        return zero_point
+
+    @property
+    def span(self) -> Range:
+        """The real values of the lowest and the highest code."""
+        return Range(*(self.scale * (code - self.zero_point) for code in self.dtype.limits))
+
+    def quantize(self, values: ArrayLike) -> Array:
+        """Round as the reference kernels do: a float32 division, ties away from zero, then saturate."""
+        precision = np.float32 if self.dtype.bits <= 16 else np.float64
+        real = np.asarray(values, precision)
+        scales, zero_points = self._along_axis(real.ndim)
+        with np.errstate(over="ignore", invalid="ignore"):
+            codes = round_half_away(real / scales.astype(precision)) + zero_points.astype(precision)
+        lowest, highest = self.dtype.limits
+        return np.asarray(np.fmin(np.fmax(codes, lowest), highest)).astype(self.dtype.numpy)
+
+    def dequantize(self, codes: Array) -> Array:
+        scales, zero_points = self._along_axis(codes.ndim)
+        return np.asarray((codes - zero_points) * scales, np.float32)
+
+    def _along_axis(self, rank: int) -> tuple[Array, Array]:
+        # Old converters give a depthwise bias the axis of its weights.
+        axis = min(self.axis, rank - 1)
+        shape = [-1 if index == axis else 1 for index in range(rank)]
+        return np.reshape(self.scales, shape), np.reshape(self.zero_points, shape)
+
+    def __str__(self) -> str:
+        if self.is_per_axis:
+            return f"{self.dtype}, {len(self.scales)} scales on axis {self.axis}"
+        return f"{self.dtype}, scale {self.scale:.4g}, zero point {self.zero_point}"

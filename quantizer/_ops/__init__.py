@@ -1,0 +1,44 @@
+"""One definition for each operator, grouped by family."""
+
+from quantizer._graph import Node
+from quantizer._ops import (
+    activations,
+    arithmetic,
+    control,
+    conversions,
+    indexing,
+    joins,
+    layout,
+    pooling,
+    reductions,
+    softmax,
+    weighted,
+)
+from quantizer._ops.definition import Constraint, Operator, UnsupportedError, Weights
+
+_FAMILIES = (
+    activations,
+    arithmetic,
+    control,
+    conversions,
+    indexing,
+    joins,
+    layout,
+    pooling,
+    reductions,
+    softmax,
+    weighted,
+)
+OPERATORS = {operator.name: operator for family in _FAMILIES for operator in family.OPERATORS}
+
+
+def definition_of(node: Node) -> Operator:
+    """An operator without a definition is passed through in float."""
+    if known := OPERATORS.get(node.op):
+        return known
+    if node.op.startswith("CUSTOM:"):
+        return Operator(node.op, stays_float="it is a custom operator")
+    return Operator(node.op, stays_float="it has no int8 kernel")
+
+
+__all__ = ["OPERATORS", "Constraint", "Operator", "UnsupportedError", "Weights", "definition_of"]

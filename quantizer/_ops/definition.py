@@ -1,0 +1,88 @@
+"""What the rest of the toolkit needs to know about an operator."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from quantizer._graph import Node
+from quantizer._numerics import Array, DType, QParams, Shape
+
+# Takes one array for each input (None for an omitted one), and gives the output or a list of them.
+Compute = Callable[..., Array | list[Array]]
+# Takes the node and one shape for each input, and gives the output's. Raises ValueError on a misfit.
+ShapeRule = Callable[[Node, Sequence[Shape]], Shape]
+
+
+class UnsupportedError(Exception):
+    """A kernel cannot run this node. The message is the reason."""
+
+
+class Constraint(Enum):
+    FREE = auto()  # Inputs and output each have parameters of their own.
+    TIED = auto()  # Codes are moved without rescaling, so data inputs and outputs share parameters.
+    FIXED = auto()  # The kernel dictates the output's parameters.
+    WEIGHTED = auto()  # A sum of products with symmetric weights, and an integer bias.
+
+
+@dataclass(frozen=True)
+class Weights:
+    position: int
+    channel_axis: int
+    bias_position: int
+    needs_bias: bool = False  # The integer kernel refuses to run without one.
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The operator's version in the file, by the type of its data."""
+
+    int8: int = 1
+    int16: int | None = None  # None: there is no int16 kernel.
+    other: int = 1
+    by_feature: Callable[[Node], int | None] | None = None  # A later version that an option calls for.
+    runtimes: Mapping[int, str] = field(default_factory=dict)  # First LiteRT release, if after 1.14.
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    constraint: Constraint | None = None  # None: never quantized, for the reason in `stays_float`.
+    versions: Versions = field(default_factory=Versions)
+    kernel: Callable[[Node], Compute] | None = None  # Builds the NumPy kernel or raises UnsupportedError.
+    shape: ShapeRule | None = None
+    data: tuple[int, ...] | None = (0,)  # The inputs that carry real values. None: all of them.
+    options_table: str | None = None  # Needed only for operators that a pass creates with options.
+    stays_float: str = ""
+
+    weights: Weights | None = None
+    symmetric_constants: bool = False  # Its constants are weights, for which fast kernels want no offset.
+    fixed: Mapping[DType, QParams] = field(default_factory=dict)
+    # From the operands' scales, the step between the results that the integer arithmetic can give.
+    # Kernels refuse or abort on an output scale that is far finer.
+    grain: Callable[[Sequence[float]], float] | None = None
+    min_input_scale: float = 0.0
+
+    # These three describe TIED operators.
+    propagates_backward: bool = False  # It hands its output's parameters to its inputs.
+    mixes_values: bool = False  # It averages or adds, so clipping its input would change its output.
+    needs_zero_offset: bool = False  # It fills with the code 0, whatever the zero point.
+
+    def data_positions(self, node: Node) -> list[int]:
+        """Shapes, axes, indices, weights and biases are not among these."""
+        positions = range(len(node.inputs)) if self.data is None else self.data
+        return [position for position in positions if node.optional_input(position) is not None]
+
+    def version_for(self, node: Node) -> int:
+        dtype = node.input(self.data_positions(node)[0]).dtype if self.constraint else None
+        versions = self.versions
+        by_type = {DType.INT8: versions.int8, DType.INT16: versions.int16 or versions.int8}
+        version = versions.other if dtype is None else by_type.get(dtype, versions.other)
+        return max(version, (versions.by_feature and versions.by_feature(node)) or 0)
+
+
+def same_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
+    return shapes[0]
+
+
+def above_rank(rank: int, version: int, position: int = 0) -> Callable[[Node], int | None]:
+    return lambda node: version if len(node.input(position).shape) > rank else None

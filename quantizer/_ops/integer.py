@@ -1,0 +1,77 @@
+"""Steps that the integer kernels share."""
+
+import math
+from collections.abc import Callable
+from enum import IntEnum
+
+import numpy as np
+
+from quantizer._graph import Node, Tensor
+from quantizer._numerics import Array, DType, QParams, Range
+from quantizer._ops.definition import Compute, UnsupportedError
+
+
+class Activation(IntEnum):
+    """The fused activations that are clamps. Integer kernels have no others."""
+
+    NONE = 0
+    RELU = 1
+    RELU_N1_TO_1 = 2
+    RELU6 = 3
+
+    @property
+    def bounds(self) -> Range:
+        return Range(*((-math.inf, math.inf), (0, math.inf), (-1, 1), (0, 6))[self])
+
+
+def fused_activation(node: Node) -> Activation | None:
+    """None for one that is not a clamp."""
+    code = node.options.get("fused_activation_function", 0)
+    return Activation(code) if code in list(Activation) else None
+
+
+def int8_params(*tensors: Tensor) -> list[QParams]:
+    """The parameters of per-tensor int8 operands. Any other operand is unsupported."""
+    for tensor in tensors:
+        if tensor.dtype is not DType.INT8:
+            raise UnsupportedError(f"no kernel for {tensor.dtype}")
+    return per_tensor_params(*tensors)
+
+
+def per_tensor_params(*tensors: Tensor) -> list[QParams]:
+    for tensor in tensors:
+        if tensor.qparams is None or tensor.qparams.is_per_axis:
+            raise UnsupportedError(f"{tensor.name!r} does not have exactly one scale")
+        lowest, highest = tensor.dtype.limits
+        if not (0 < tensor.params.scale < math.inf and lowest <= tensor.params.zero_point <= highest):
+            raise UnsupportedError(f"{tensor.name!r} has invalid parameters ({tensor.qparams})")
+    return [tensor.params for tensor in tensors]
+
+
+def output_bounds(node: Node) -> tuple[int, int]:
+    """The lowest and the highest code that the fused activation lets through."""
+    activation = fused_activation(node)
+    if activation is None:
+        raise UnsupportedError("its fused activation is not a clamp")
+    return code_bounds(node.output.params, activation.bounds)
+
+
+def code_bounds(params: QParams, bounds: Range) -> tuple[int, int]:
+    low, high = params.quantize(bounds).tolist()
+    return low, high
+
+
+def centred(codes: Array, params: QParams) -> Array:
+    return codes.astype(np.int64) - params.zero_point
+
+
+def to_codes(values: Array, params: QParams, bounds: tuple[int, int] | None = None) -> Array:
+    """Add the zero point, clamp and narrow."""
+    clamped = np.clip(values + params.zero_point, *(bounds or params.dtype.limits))
+    return np.asarray(clamped).astype(params.dtype.numpy)
+
+
+def tabulated(function: Callable[[Array], Array]) -> Compute:
+    """An int8 function of one argument has 256 answers, so compute them once."""
+    table = function(np.arange(256, dtype=np.uint8).view(np.int8))
+    return lambda codes: np.asarray(table.take(codes.view(np.uint8)))

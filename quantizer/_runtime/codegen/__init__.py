@@ -1,0 +1,5 @@
+"""Vector kernels, generated with LLVM for the exact shapes and parameters of each operator."""
+
+from quantizer._runtime.codegen.backend import GeneratedBackend
+
+__all__ = ["GeneratedBackend"]

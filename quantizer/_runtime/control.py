@@ -1,0 +1,77 @@
+"""Control flow and resource variables, which the runtime steps through itself."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from quantizer._errors import ModelError
+from quantizer._graph import Graph, Model, Node
+from quantizer._numerics import Array, DType
+from quantizer._ops.control import variable_name
+from quantizer._ops.definition import Compute
+from quantizer._runtime.partition import Region, Step
+from quantizer._runtime.reference import run_in_turn
+
+_OPERATORS = (
+    "WHILE",
+    "IF",
+    "STABLEHLO_COMPOSITE",
+    "CALL_ONCE",
+    "VAR_HANDLE",
+    "READ_VARIABLE",
+    "ASSIGN_VARIABLE",
+)
+
+
+def obstacle_to_stepping(model: Model) -> str:
+    """Some values cannot leave a LiteRT interpreter. Their model has to run in a single one."""
+    for node in model.nodes():
+        for tensor in (*node.present_inputs, *node.outputs):
+            is_variable_handle = tensor.dtype is DType.RESOURCE and node.op in _OPERATORS
+            if not (tensor.dtype.has_numpy or is_variable_handle or tensor.is_constant):
+                return f"the model passes {tensor.dtype} tensors between operators"
+    return ""
+
+
+class ControlBackend:
+    name = "control"
+
+    def __init__(self, call: Callable[[Graph, Sequence[Array]], list[Array]]) -> None:
+        self._call = call
+        self._variables: dict[str, Array] = {}
+        self._initialized: set[Graph] = set()
+
+    def refusal(self, node: Node) -> str | None:
+        return None if node.op in _OPERATORS else ""
+
+    def compile(self, region: Region) -> Step:
+        return run_in_turn(region, self._kernel)
+
+    def _kernel(self, node: Node) -> Compute:
+        return lambda *values: self._run(node, list(values))
+
+    def _run(self, node: Node, values: list[Array]) -> list[Array]:
+        match node.op:
+            case "WHILE":
+                while self._call(node.body("cond_subgraph_index"), values)[0].item():
+                    values = self._call(node.body("body_subgraph_index"), values)
+                return values
+            case "IF":
+                branch = "then_subgraph_index" if values[0].item() else "else_subgraph_index"
+                return self._call(node.body(branch), values[1:])
+            case "STABLEHLO_COMPOSITE":
+                return self._call(node.body("decomposition_subgraph_index"), values)
+            case "CALL_ONCE":
+                if (body := node.body("init_subgraph_index")) not in self._initialized:
+                    self._initialized.add(body)
+                    self._call(body, [])
+                return []
+            case "VAR_HANDLE":
+                return [np.array(variable_name(node))]
+            case "ASSIGN_VARIABLE":
+                self._variables[values[0].item()] = values[1].copy()
+                return []
+            case _:
+                if values[0].item() not in self._variables:
+                    raise ModelError(f"{node} reads a variable that has no value yet")
+                return [self._variables[values[0].item()]]

@@ -1,0 +1,185 @@
+"""LiteRT's interpreter: as the engine for a whole file, and as the backend for a region."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from quantizer._errors import ModelError
+from quantizer._formats import write_model
+from quantizer._graph import EntryPoint, Graph, Model, Node
+from quantizer._graph.model import copy_node
+from quantizer._graph.node import tensors_of
+from quantizer._numerics import Array, Shape
+from quantizer._runtime.partition import Placement, Region, Step
+
+_stderr_lock = threading.Lock()
+
+
+@contextmanager
+def _without_banner() -> Iterator[None]:
+    """LiteRT's native code announces XNNPACK on stderr, and has no switch for it."""
+    with _stderr_lock, open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        if sys.__stderr__ is None:  # There is no console to keep quiet.
+            yield
+            return
+        sys.__stderr__.flush()
+        saved = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+def _refusal(error: Exception) -> ModelError:
+    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("See instructions")]
+    return ModelError(f"LiteRT cannot run the model: {' '.join(dict.fromkeys(lines))[:400]}")
+
+
+class _Session:
+    """An interpreter that follows the shapes of the inputs it is given."""
+
+    def __init__(self, content: bytes, threads: int, resolver: Any = OpResolverType.AUTO) -> None:
+        try:
+            self.interpreter = Interpreter(
+                model_content=content, num_threads=threads, experimental_op_resolver_type=resolver
+            )
+        except (ValueError, RuntimeError) as error:
+            raise _refusal(error) from error
+        self._inputs = [detail["index"] for detail in self.interpreter.get_input_details()]
+        self._outputs = [detail["index"] for detail in self.interpreter.get_output_details()]
+        self._shapes: list[Shape] | None = None
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        interpreter = self.interpreter
+        try:
+            if (shapes := [value.shape for value in inputs]) != self._shapes:
+                self._allocate(shapes)
+            for index, value in zip(self._inputs, inputs, strict=True):
+                if value.size:
+                    interpreter.set_tensor(index, value)
+            interpreter.invoke()
+            return [self._read(index) for index in self._outputs]
+        except (ValueError, RuntimeError) as error:
+            raise _refusal(error) from error
+
+    def _allocate(self, shapes: list[Shape]) -> None:
+        self._shapes = None
+        for detail, shape in zip(self.interpreter.get_input_details(), shapes, strict=True):
+            if tuple(detail["shape"]) != shape:
+                self.interpreter.resize_tensor_input(detail["index"], shape)
+        with _without_banner():
+            self.interpreter.allocate_tensors()
+        self._shapes = shapes
+
+    def _read(self, index: int) -> Array:
+        try:
+            return np.asarray(self.interpreter.get_tensor(index))
+        except ValueError:  # Empty tensors have no memory, and LiteRT will not return them.
+            detail = self.interpreter.get_output_details()[self._outputs.index(index)]
+            if 0 not in detail["shape"]:
+                raise
+            return np.zeros(detail["shape"], detail["dtype"])
+
+
+class LiteRTEngine:
+    """Runs a file as LiteRT does by default, with XNNPACK."""
+
+    def __init__(self, model: Model, content: bytes, threads: int = 1) -> None:
+        self._main = model.graphs[0]
+        self._session = _Session(content, threads)
+        self._runners: dict[str | None, Any] = {}
+        self.placements = [Placement(node, LiteRTBackend.name) for node in model.nodes()]
+
+    def run(self, entry: EntryPoint, inputs: Sequence[Array]) -> list[Array]:
+        # LiteRT will not touch the first subgraph while it holds a signature's runner, so drop those.
+        if entry.graph is self._main:
+            self._runners.clear()
+            return self._session.run(inputs)
+        try:
+            if entry.key not in self._runners:
+                with _without_banner():
+                    self._runners[entry.key] = self._session.interpreter.get_signature_runner(entry.key)
+            feed = {port.name: value for port, value in zip(entry.inputs, inputs, strict=True)}
+            results = self._runners[entry.key](**feed)
+        except (ValueError, RuntimeError) as error:
+            raise _refusal(error) from error
+        return [np.asarray(results[port.name]) for port in entry.outputs]
+
+
+class LiteRTBackend:
+    """Gives each region an interpreter of its own.
+
+    With `exact`, quantized regions get the reference kernels and not XNNPACK. With `forgetful`,
+    the variable tensors of fused recurrent operators start from zero on every run.
+    """
+
+    name = "litert"
+
+    def __init__(self, threads: int = 1, *, exact: bool = False, forgetful: bool = False) -> None:
+        self._threads, self._exact, self._forgetful = threads, exact, forgetful
+
+    def refusal(self, node: Node) -> str | None:
+        return None
+
+    def compile(self, region: Region) -> Step:
+        session: _Session | None = None
+        resets = self._forgetful and any(tensor.is_variable for tensor in tensors_of(region.nodes))
+
+        def step(inputs: Sequence[Array]) -> list[Array]:
+            nonlocal session
+            if session is None:  # Stored shapes may be placeholders, so wait for real ones.
+                session, outputs = self._first_run(region, inputs)
+                return outputs
+            if resets:
+                session.interpreter.reset_all_variables()
+            return session.run(inputs)
+
+        return step if region.outputs or any(node.bodies for node in region.nodes) else lambda inputs: []
+
+    def _first_run(self, region: Region, inputs: Sequence[Array]) -> tuple[_Session, list[Array]]:
+        content = write_model(_model_of(region, [value.shape for value in inputs]))
+        *preferred, last = self._resolvers(region)
+        for resolver in preferred:
+            try:
+                session = _Session(content, self._threads, resolver)
+                return session, session.run(inputs)
+            except ModelError:
+                continue  # Each set of kernels lacks some that another has.
+        session = _Session(content, self._threads, last)
+        return session, session.run(inputs)
+
+    def _resolvers(self, region: Region) -> list[Any]:
+        tensors = list(tensors_of(region.nodes))
+        # The reference kernels get these two wrong without an error.
+        trips_reference = any(tensor.scale_tensors for tensor in tensors) or any(
+            node.op == "SUM" and node.output.is_quantized for node in region.nodes
+        )
+        plain, default = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, OpResolverType.AUTO
+        if self._exact and any(tensor.is_quantized for tensor in tensors):
+            return [plain, default] if trips_reference else [OpResolverType.BUILTIN_REF, plain, default]
+        return [default, plain]
+
+
+def _model_of(region: Region, input_shapes: list[Shape]) -> Model:
+    tensors = {tensor: tensor.clone() for tensor in tensors_of(region.nodes)}
+    for tensor, shape in zip(region.inputs, input_shapes, strict=True):
+        tensors[tensor].shape = shape
+    graphs = [
+        Graph(
+            [tensors[tensor] for tensor in region.inputs],
+            [tensors[tensor] for tensor in region.outputs],
+            [copy_node(node, tensors) for node in region.nodes],
+        )
+    ]
+    for graph in graphs:  # It grows while it is walked.
+        called = dict.fromkeys(body for node in graph.nodes for body in node.called_graphs())
+        graphs += [body for body in called if body not in graphs]
+    return Model(graphs)

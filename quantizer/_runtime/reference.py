@@ -1,0 +1,65 @@
+"""The backend that runs each operator's NumPy kernel."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from quantizer._errors import ModelError
+from quantizer._graph import Node
+from quantizer._numerics import Array
+from quantizer._ops import UnsupportedError, definition_of
+from quantizer._ops.definition import Compute
+from quantizer._runtime.partition import Region, Step
+
+
+class ReferenceBackend:
+    name = "numpy"
+
+    def __init__(self) -> None:
+        self._kernels: dict[Node, Compute] = {}
+
+    def refusal(self, node: Node) -> str | None:
+        try:
+            self._kernels[node] = numpy_kernel(node)
+        except UnsupportedError as error:
+            return str(error)
+        return None
+
+    def compile(self, region: Region) -> Step:
+        return run_in_turn(region, self._kernels.__getitem__)
+
+
+def numpy_kernel(node: Node) -> Compute:
+    build = definition_of(node).kernel
+    if build is None:
+        raise UnsupportedError("no kernel for this operator")
+    if any(t.is_variable or not t.dtype.has_numpy for t in node.present_inputs):
+        raise UnsupportedError("it reads a variable tensor or a type that NumPy lacks")
+    with blamed_on(node):
+        return build(node)
+
+
+def run_in_turn(region: Region, kernel_of: Callable[[Node], Compute]) -> Step:
+    kernels = [(node, kernel_of(node)) for node in region.nodes]
+    constants = {t: t.value for node in region.nodes for t in node.present_inputs if t.is_constant}
+
+    def step(inputs: Sequence[Array]) -> list[Array]:
+        values = constants | dict(zip(region.inputs, inputs, strict=True))
+        for node, kernel in kernels:
+            with blamed_on(node):
+                result = kernel(*(tensor and values[tensor] for tensor in node.inputs))
+                results = result if isinstance(result, list) else [result]
+                values.update(zip(node.outputs, map(np.asarray, results), strict=True))
+        return [values[tensor] for tensor in region.outputs]
+
+    return step
+
+
+@contextmanager
+def blamed_on(node: Node) -> Iterator[None]:
+    """Operands that do not fit an operator surface as NumPy's own errors. Name the operator."""
+    try:
+        yield
+    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise ModelError(f"{node} cannot run: {error}") from error
