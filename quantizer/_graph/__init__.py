@@ -2,6 +2,7 @@
 
 from quantizer._graph.graph import Graph
 from quantizer._graph.interface import EntryPoint, Port, entry_points
+from quantizer._graph.marks import Mark
 from quantizer._graph.model import Model, Signature
 from quantizer._graph.node import Node
 from quantizer._graph.sparsity import SparseLevel, Sparsity
@@ -11,6 +12,7 @@ __all__ = [
     "Buffer",
     "EntryPoint",
     "Graph",
+    "Mark",
     "Model",
     "Node",
     "Port",

@@ -38,21 +38,28 @@ class Model:
 
     def copy(self) -> Model:
         """A model that can be edited without touching this one. The constant bytes are shared."""
-        copies = {graph: Graph(name=graph.name) for graph in self.graphs}
-        for graph, copy in copies.items():
-            tensors = {tensor: tensor.clone() for tensor in graph.tensors}
-            copy.declared, copy.extras = list(tensors.values()), dict(graph.extras)
-            copy.inputs = [tensors[tensor] for tensor in graph.inputs]
-            copy.outputs = [tensors[tensor] for tensor in graph.outputs]
-            for node in graph.nodes:
-                twin = copy.add(copy_node(node, tensors))
-                twin.bodies = {key: tuple(map(copies.__getitem__, old)) for key, old in node.bodies.items()}
-            for tensor in copy.declared:
-                if held := tensor.scale_tensors:
-                    zero_points = held.zero_points and tensors[held.zero_points]
-                    tensor.scale_tensors = replace(held, scales=tensors[held.scales], zero_points=zero_points)
+        copies = {graph: copy_graph(graph) for graph in self.graphs}
+        for node in (node for copy in copies.values() for node in copy.nodes):
+            node.bodies = {key: tuple(map(copies.__getitem__, old)) for key, old in node.bodies.items()}
         signatures = [replace(signature, graph=copies[signature.graph]) for signature in self.signatures]
         return Model(list(copies.values()), signatures, list(self.metadata), self.archive, dict(self.extras))
+
+
+def copy_graph(graph: Graph) -> Graph:
+    """The copy calls the same bodies."""
+    tensors = {tensor: tensor.clone() for tensor in graph.tensors}
+    for tensor in tensors.values():
+        if held := tensor.scale_tensors:
+            zero_points = held.zero_points and tensors[held.zero_points]
+            tensor.scale_tensors = replace(held, scales=tensors[held.scales], zero_points=zero_points)
+    copy = Graph(
+        (tensors[tensor] for tensor in graph.inputs),
+        (tensors[tensor] for tensor in graph.outputs),
+        (copy_node(node, tensors) for node in graph.nodes),
+        graph.name,
+    )
+    copy.declared, copy.extras = list(tensors.values()), dict(graph.extras)
+    return copy
 
 
 def copy_node(node: Node, tensors: dict[Tensor, Tensor]) -> Node:

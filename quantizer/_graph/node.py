@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from quantizer._errors import ModelError
+from quantizer._graph.marks import Mark
 from quantizer._graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -25,9 +26,11 @@ class Node:
     intermediates: tuple[Tensor, ...] = ()
     version: int | None = None  # None has the writer work it out from the operands.
     extras: dict[str, Any] = field(default_factory=dict)  # Fields that only the file format reads.
+    marks: set[Mark] = field(default_factory=set, init=False)
 
     def clone(self, **changes: Any) -> Node:
-        return replace(self, **{"options": dict(self.options), "extras": dict(self.extras), **changes})
+        own = {"options": dict(self.options), "bodies": dict(self.bodies), "extras": dict(self.extras)}
+        return replace(self, **(own | changes))
 
     def input(self, position: int) -> Tensor:
         tensor = self.optional_input(position)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quantizer._errors import ModelError
+from quantizer._graph.marks import Mark
 from quantizer._graph.sparsity import Sparsity
 from quantizer._numerics import Array, DType, QParams, Shape
 from quantizer._numerics.dtypes import pack_bits, unpack_bits
@@ -60,6 +61,7 @@ class Tensor:
     is_external: bool = False  # A constant whose bytes are in another file.
     extras: dict[str, Any] = field(default_factory=dict)  # Fields that only the file format reads.
 
+    marks: set[Mark] = field(default_factory=set, init=False)
     producer: Node | None = field(default=None, init=False)
     uses: dict[Use, None] = field(default_factory=dict, init=False)  # An ordered set, kept by Graph.
 

@@ -143,8 +143,8 @@ OPERATORS = [
     _curve("EXP", Versions(2, 2, runtimes={2: "2.12.0"}), lambda node: _sampled(node, _exp)),
     _curve("GELU", Versions(2, runtimes={2: "2.9.0"}), _gelu),
     _curve("LOG", Versions(2, 2, runtimes={2: "2.15.0"})),
-    _curve("SQRT", Versions(2, 2, runtimes={2: "2.21.0"})),
-    _curve("RSQRT", Versions(2, 3, runtimes={2: "2.5.0", 3: "2.15.0"})),
+    Operator("SQRT", Constraint.FREE, Versions(2, 2, runtimes={2: "2.21.0"}), refuses_negatives=True),
+    Operator("RSQRT", Constraint.FREE, Versions(2, 3, runtimes={2: "2.5.0", 3: "2.15.0"}), refuses_negatives=True),
     Operator("ELU", stays_float="the reference kernels lack its int8 form"),
     Operator("NEG", stays_float="its integer kernel ignores the scales"),
 ]

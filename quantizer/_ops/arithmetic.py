@@ -10,7 +10,7 @@ from quantizer._graph import Node
 from quantizer._numerics import Array, DType, Shape
 from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Constraint, Operator, Versions
-from quantizer._ops.integer import centred, int8_params, output_bounds, to_codes
+from quantizer._ops.integer import centred, int8_params, output_bounds, scale_precision, to_codes
 
 ADD_HEADROOM = 20
 
@@ -57,7 +57,7 @@ def _squared_difference(node: Node) -> Compute:
 
 def _multiply(node: Node) -> Compute:
     left, right, target = int8_params(node.input(0), node.input(1), node.output)
-    multiplier = Multiplier.of(np.float32(left.scale) * np.float32(right.scale) / np.float32(target.scale))
+    multiplier = Multiplier.of(scale_precision()(left.scale) * right.scale / target.scale)
     bounds = output_bounds(node)
     return lambda x, y: to_codes(multiplier.apply(centred(x, left) * centred(y, right)), target, bounds)
 
@@ -97,7 +97,8 @@ def _binary(
     kernel: Callable[[Node], Compute],
     grain: Callable[[Sequence[float]], float],
 ) -> Operator:
-    return Operator(name, Constraint.FREE, versions, kernel, _broadcast_shape, data=(0, 1), grain=grain)
+    table = f"{name.title()}Options" if name in ("ADD", "SUB", "MUL") else None
+    return Operator(name, Constraint.FREE, versions, kernel, _broadcast_shape, (0, 1), table, grain=grain)
 
 
 def _comparison(name: str) -> Operator:

@@ -1,4 +1,4 @@
-"""QUANTIZE and DEQUANTIZE."""
+"""Operators that change the type of a tensor."""
 
 import numpy as np
 
@@ -34,6 +34,13 @@ def _dequantize(node: Node) -> Compute:
     raise UnsupportedError(f"no kernel from {source.dtype} to {node.output.dtype}")
 
 
+def _cast(node: Node) -> Compute:
+    source, target = node.input(0).dtype, node.output.dtype
+    if target is not DType.FLOAT32 or source.numpy.kind not in "biuf":
+        raise UnsupportedError(f"no kernel from {source} to {target}")
+    return lambda values: values.astype(np.float32)
+
+
 def _quantize_version(node: Node) -> int | None:
     return 2 if node.output.dtype is DType.INT16 else None
 
@@ -61,4 +68,5 @@ OPERATORS = [
         kernel=_dequantize,
         shape=same_shape,
     ),
+    Operator("CAST", kernel=_cast, stays_float="it converts real values, and ignores scales"),
 ]

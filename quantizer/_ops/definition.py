@@ -61,6 +61,7 @@ class Operator:
     # Kernels refuse or abort on an output scale that is far finer.
     grain: Callable[[Sequence[float]], float] | None = None
     min_input_scale: float = 0.0
+    refuses_negatives: bool = False  # The kernel stops with an error at a code below the zero point.
 
     # These three describe TIED operators.
     propagates_backward: bool = False  # It hands its output's parameters to its inputs.

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from enum import IntEnum
+from functools import cache
+from importlib import metadata
 
 import numpy as np
 
@@ -59,6 +61,13 @@ def output_bounds(node: Node) -> tuple[int, int]:
 def code_bounds(params: QParams, bounds: Range) -> tuple[int, int]:
     low, high = params.quantize(bounds).tolist()
     return low, high
+
+
+@cache
+def scale_precision() -> type[np.float32 | np.float64]:
+    """LiteRT 2.4 began to combine some kernels' scales in float64. We follow the installed release."""
+    release = tuple(map(int, metadata.version("ai-edge-litert").split(".")[:2]))
+    return np.float64 if release >= (2, 4) else np.float32
 
 
 def centred(codes: Array, params: QParams) -> Array:

@@ -11,6 +11,9 @@ from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Constraint, Operator, Versions
 from quantizer._ops.integer import centred, int8_params, to_codes
 
+REDUCTIONS = ("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN")
+_OPTIONS = "ReducerOptions"
+
 
 def reduced_axes(axes: Array, rank: int) -> tuple[int, ...]:
     return tuple(sorted({axis % rank for axis in axes.reshape(-1).tolist()})) if rank else ()
@@ -47,13 +50,13 @@ def _extreme(name: str, function: Callable[..., Array]) -> Operator:
         int8_params(node.input(0), node.output)
         return lambda codes, axes: _reduce(node, function, codes, axes)
 
-    return Operator(name, Constraint.TIED, Versions(2, 3, runtimes={3: "2.5.0"}), kernel)
+    return Operator(name, Constraint.TIED, Versions(2, 3, runtimes={3: "2.5.0"}), kernel, options_table=_OPTIONS)
 
 
 OPERATORS = [
-    Operator("MEAN", Constraint.FREE, Versions(2, 3, runtimes={3: "2.4.0"}), _mean, grain=max),
-    Operator("SUM", Constraint.FREE, Versions(2, runtimes={2: "1.15.0"}), _sum, grain=max),
-    Operator("REDUCE_PROD", Constraint.FREE, Versions(2, 2, runtimes={2: "2.6.0"})),
+    Operator("MEAN", Constraint.FREE, Versions(2, 3, runtimes={3: "2.4.0"}), _mean, options_table=_OPTIONS, grain=max),
+    Operator("SUM", Constraint.FREE, Versions(2, runtimes={2: "1.15.0"}), _sum, options_table=_OPTIONS, grain=max),
+    Operator("REDUCE_PROD", Constraint.FREE, Versions(2, 2, runtimes={2: "2.6.0"}), options_table=_OPTIONS),
     _extreme("REDUCE_MAX", np.max),
     _extreme("REDUCE_MIN", np.min),
     Operator("ARG_MAX", Constraint.FREE, Versions(2)),

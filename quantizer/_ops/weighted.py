@@ -51,8 +51,12 @@ class Layer:
         factors = np.broadcast_to(source.scale * scales / target.scale, channels)
         return cls(source, target, weights.value, offsets, factors, output_bounds(node))
 
+    def with_bias(self, sums: Array) -> Array:
+        """A bias that another tool clipped to int32 wraps around on a device, so it does here."""
+        return (sums.astype(np.int64) + self.bias).astype(np.int32)
+
     def finish(self, sums: Array) -> Array:
-        scaled = Multiplier.of(self.factors).apply(sums.astype(np.int64) + self.bias)
+        scaled = Multiplier.of(self.factors).apply(self.with_bias(sums))
         return to_codes(scaled, self.target, self.bounds)
 
 
@@ -152,7 +156,7 @@ def _dense(node: Node) -> Compute:
     def compute(codes: Array, *_: Array) -> Array:
         shape = _dense_shape(node, [codes.shape, layer.weights.shape])
         rows = _exact(centred(codes, layer.source)).reshape(-1, layer.weights.shape[1])
-        sums = rows @ _exact(layer.weights).T + layer.bias
+        sums = layer.with_bias(rows @ _exact(layer.weights).T)
         # Alone among the reference kernels, this one rescales in float64.
         return to_codes(round_half_away(sums * layer.factors), layer.target, layer.bounds).reshape(shape)
 

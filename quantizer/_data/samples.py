@@ -1,0 +1,192 @@
+"""One pass over a source of data, as samples that are ready to run."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantizer._data.files import find_files, is_image, load_arrays
+from quantizer._data.fitting import bind, count_samples, fitted_shape
+from quantizer._data.images import load_image
+from quantizer._data.normalization import Normalizer
+from quantizer._errors import DataError, OptionError
+from quantizer._graph import EntryPoint
+from quantizer._numerics import Array
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str  # Where it came from, for messages.
+    entry: EntryPoint
+    arrays: list[Array]  # One for each input.
+    count: int = 1  # Above 1 where a fixed batch holds several. The rest of the batch repeats them.
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A file, an array, or one item of an iterable."""
+
+    label: str
+    content: Any
+    is_stack: bool  # If its shape allows both readings, axis 0 is the sample.
+
+
+@contextmanager
+def _naming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{label}: {error}") from error
+
+
+class SampleStream:
+    """Iterate once. Each record feeds every entry point that it fits."""
+
+    def __init__(
+        self,
+        source: Any,
+        entries: Sequence[EntryPoint],
+        normalizer: Normalizer,
+        limit: int | None = None,
+        *,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
+            raise OptionError(f"samples must be a whole number of at least 1, not {limit!r}")
+        self._entries, self._normalizer, self._limit = entries, normalizer, limit
+        self._skip_nonfinite = skip_nonfinite
+        self._taken: Counter[EntryPoint] = Counter()
+        self.files: list[Path] = []
+        self.ignored_files = 0
+        self.nonfinite: dict[str, list[str]] = defaultdict(list)  # Labels of skipped samples, by input.
+        self._record_count: int | None = None
+        self._sample_count: int | None = None
+        self._records = self._open(source)
+
+    @property
+    def expected(self) -> int | None:
+        """The number of samples, as far as it is known by now."""
+        count = self._sample_count if self._record_count == 1 else self._record_count
+        return min(filter(None, (count, self._limit)), default=None)
+
+    def __iter__(self) -> Iterator[Sample]:
+        partial: dict[EntryPoint, list[Sample]] = defaultdict(list)
+        for record in self._records:
+            for sample in self._samples_of(record):
+                size = _fixed_batch(sample)
+                partial[sample.entry].append(sample)
+                if len(partial[sample.entry]) >= size:
+                    yield _as_batch(partial.pop(sample.entry))
+            if all(map(self._is_full, self._entries)):
+                break
+        yield from map(_as_batch, partial.values())
+        if not self._taken.total():
+            causes = [f"input {name!r} holds NaN or infinity in every sample" for name in self.nonfinite]
+            raise DataError(causes[0] if len(causes) == 1 else "the data holds no usable samples")
+
+    def _is_full(self, entry: EntryPoint) -> bool:
+        return self._limit is not None and self._taken[entry] >= self._limit
+
+    def _open(self, source: Any) -> Iterable[_Record]:
+        if isinstance(source, str | os.PathLike):
+            self.files, self.ignored_files = find_files(Path(source), self._limit)
+            self._record_count = len(self.files)
+            return (_Record(str(path), path, is_stack=True) for path in self.files)
+        if isinstance(source, Mapping) or hasattr(source, "__array__"):
+            self._record_count = 1
+            return [_Record("the data", source, is_stack=True)]
+        items = source() if callable(source) and not isinstance(source, Iterable) else source
+        if not isinstance(items, Iterable) or isinstance(items, bytes):
+            raise DataError(f"samples come as a path, an array or an iterable, not as {type(items).__name__}")
+        self._record_count = len(items) if isinstance(items, list | tuple) else None
+        return (_Record(f"item {index}", item, is_stack=False) for index, item in enumerate(items))
+
+    def _samples_of(self, record: _Record) -> Iterator[Sample]:
+        content, entries = record.content, self._entries
+        if isinstance(content, tuple) and len(content) == 2 and isinstance(content[0], str):
+            key, content = content  # As a representative_dataset names the signature.
+            if not (entries := [entry for entry in entries if entry.key == key]):
+                raise DataError(f"{record.label}: the model has no signature {key!r}")
+        if isinstance(content, str | os.PathLike):
+            content = Path(content) if is_image(Path(content)) else load_arrays(Path(content))
+
+        errors: list[DataError] = []
+        for entry in entries:
+            try:
+                with _naming(record.label):
+                    rows, channel_axis = self._rows(record, content, entry)
+            except DataError as error:
+                errors.append(error)
+                continue
+            for label, arrays in rows:
+                if self._is_full(entry):
+                    break
+                if sample := self._prepare(label, entry, arrays, channel_axis):
+                    self._taken[entry] += 1
+                    yield sample
+        if len(errors) == len(entries):
+            raise errors[0]
+
+    def _rows(
+        self, record: _Record, content: Any, entry: EntryPoint
+    ) -> tuple[Iterable[tuple[str, list[Array]]], int | None]:
+        """Each sample's label and raw arrays, and for an image the axis of its channels."""
+        if isinstance(content, Path):
+            if len(entry.inputs) != 1:
+                raise DataError(f"an image cannot feed a model with {len(entry.inputs)} inputs: use an .npz file")
+            pixels, channel_axis = load_image(content, entry.inputs[0])
+            return [(record.label, [pixels])], channel_axis
+        arrays = bind(content, entry.inputs)
+        count = self._sample_count = count_samples(arrays, entry.inputs, prefer_stack=record.is_stack)
+        if count is None:
+            return [(record.label, arrays)], None
+        return ((f"sample {row} of {record.label}", [array[row] for array in arrays]) for row in range(count)), None
+
+    def _prepare(self, label: str, entry: EntryPoint, raw: list[Array], channel_axis: int | None) -> Sample | None:
+        arrays = []
+        for values, port in zip(raw, entry.inputs, strict=True):
+            shape = fitted_shape(values.shape, port)
+            assert shape is not None
+            with _naming(label):
+                ready = self._normalizer.apply(
+                    np.asarray(values).reshape(shape),
+                    port,
+                    is_image=channel_axis is not None,
+                    channel_axis=channel_axis or -1,
+                )
+            if self._skip_nonfinite and not np.isfinite(ready).all():
+                self.nonfinite[port.name].append(label)
+                return None
+            arrays.append(np.array(ready, order="C"))  # A copy, since generators may reuse their buffer.
+        return Sample(label, entry, arrays)
+
+
+def _lacking_batch(sample: Sample) -> list[int]:
+    """The positions of inputs whose fixed batch one sample does not fill."""
+    pairs = enumerate(zip(sample.arrays, sample.entry.inputs, strict=True))
+    return [position for position, (array, port) in pairs if not port.accepts(array.shape)]
+
+
+def _fixed_batch(sample: Sample) -> int:
+    lacking = _lacking_batch(sample)
+    sizes = {sample.entry.inputs[position].tensor.shape[0] for position in lacking}
+    if lacking and (len(lacking) < len(sample.arrays) or len(sizes) > 1):
+        port, array = sample.entry.inputs[lacking[0]], sample.arrays[lacking[0]]
+        raise DataError(
+            f"{sample.label}: the shape {list(array.shape[1:])} does not fit the input {port.name!r}, "
+            f"which takes {list(port.tensor.dimensions)}"
+        )
+    return sizes.pop() if sizes else 1
+
+
+def _as_batch(samples: list[Sample]) -> Sample:
+    first, size = samples[0], _fixed_batch(samples[0])
+    if size == 1:
+        return first
+    stacks = [np.concatenate(column) for column in zip(*(sample.arrays for sample in samples), strict=True)]
+    return Sample(first.label, first.entry, [np.resize(s, (size, *s.shape[1:])) for s in stacks], len(samples))

@@ -1,0 +1,63 @@
+"""Removes work whose result is unused or undone."""
+
+import numpy as np
+
+from quantizer._graph import Graph, Node
+from quantizer._numerics import DType
+from quantizer._passes.dequantization import is_pure
+from quantizer._passes.editing import bypass, replace_node, same_encoding
+
+
+def remove_dead_code(graph: Graph) -> bool:
+    """x -> op -> (no consumer)    =>    x"""
+    changed = False
+    for node in reversed(graph.nodes):
+        if is_pure(node) and not any(graph.consumer_count(tensor) for tensor in node.outputs):
+            graph.remove(node)
+            changed = True
+    return changed
+
+
+def cancel_conversions(graph: Graph) -> bool:
+    """Only round trips that lose nothing. QUANTIZE followed by DEQUANTIZE rounds, so it stays.
+
+    codes -> DEQUANTIZE -> QUANTIZE(same parameters)    =>    codes
+    x -> CAST(wider) -> CAST(back)                      =>    x
+    """
+    changed = False
+    for node in graph.nodes:
+        if node.op not in ("QUANTIZE", "CAST"):
+            continue
+        sources, first = [node.input(0)], node.input(0).producer
+        if first and _is_lossless_before(first, node):
+            sources.append(first.input(0))
+        if source := next((tensor for tensor in sources if same_encoding(tensor, node.output)), None):
+            changed |= bypass(graph, node, source)
+    return changed
+
+
+def _is_lossless_before(first: Node, second: Node) -> bool:
+    if (first.op, second.op) == ("CAST", "CAST"):
+        narrow, wide = first.input(0).dtype, first.output.dtype
+        is_exact = narrow.has_numpy and narrow.bits < wide.bits and wide.has_numpy
+        return is_exact and np.can_cast(narrow.numpy, wide.numpy)
+    return (first.op, second.op) == ("DEQUANTIZE", "QUANTIZE")
+
+
+def merge_requantizations(graph: Graph) -> bool:
+    """Where our integer operators meet those that the model already had.
+
+    codes -> DEQUANTIZE -> QUANTIZE(other parameters)    =>    codes -> QUANTIZE
+    """
+    changed = False
+    for node in graph.nodes:
+        first = node.input(0).producer if node.op == "QUANTIZE" else None
+        if first is None or first.op != "DEQUANTIZE":
+            continue
+        source = first.input(0)
+        types = {source.dtype, node.output.dtype}
+        has_kernel = types <= {DType.INT8, DType.UINT8} or types <= {DType.INT8, DType.INT16}
+        if has_kernel and not any(tensor.params.is_per_axis for tensor in (source, node.output)):
+            replace_node(graph, node, Node("QUANTIZE", (source,), node.outputs))
+            changed = True
+    return changed

@@ -1,0 +1,71 @@
+"""The order in which the passes run."""
+
+import hashlib
+from collections import Counter
+from functools import partial
+
+from quantizer._graph import Buffer, Model
+from quantizer._passes import cleanup, dequantization, fusion, legalization, reshapes
+from quantizer._passes.driver import Pass, finish_edit, run_passes
+from quantizer._passes.expansion import expand_weights
+from quantizer._passes.folding import Evaluate, fold_constants
+
+
+def _simplifications(model: Model) -> list[Pass]:
+    holders = Counter(
+        tensor.buffer for graph in model.graphs for tensor in graph.tensors if tensor.buffer and tensor.uses
+    )
+    shared = {buffer for buffer, count in holders.items() if count > 1}
+    return [
+        cleanup.cancel_conversions,
+        reshapes.merge_transposes,
+        reshapes.merge_reshapes,
+        cleanup.remove_dead_code,
+        reshapes.absorb_reshapes,
+        partial(fusion.fuse_constant_arithmetic, shared=shared),
+        fusion.fuse_activations,
+    ]
+
+
+def optimize(model: Model, evaluate: Evaluate) -> bool:
+    """The float passes. Compressed weights stay compressed."""
+    folding = [
+        legalization.split_concatenation_activations,
+        dequantization.mark_conversions,
+        partial(fold_constants, evaluate=evaluate),
+        dequantization.mark_constants,
+    ]
+    return run_passes(model, [*folding, *_simplifications(model)])
+
+
+def prepare_for_quantizing(model: Model, evaluate: Evaluate, *, for_int16: bool) -> None:
+    legalization.unshare_bodies(model)
+    expansion = [
+        legalization.split_concatenation_activations,
+        dequantization.mark_conversions,
+        expand_weights,
+        partial(fold_constants, evaluate=evaluate, may_copy_shared=True),
+    ]
+    run_passes(model, expansion)
+    _share_equal_constants(model)
+    lowering = [legalization.lower_for_int16] if for_int16 else []
+    run_passes(model, [*lowering, *_simplifications(model), legalization.add_missing_biases])
+
+
+def _share_equal_constants(model: Model) -> None:
+    """Weights that several graphs share have been expanded once for each of them."""
+    first_seen: dict[bytes, Buffer] = {}
+    for tensor in (tensor for graph in model.graphs for tensor in graph.tensors):
+        if tensor.buffer and tensor.is_constant:
+            tensor.buffer = first_seen.setdefault(hashlib.sha256(tensor.buffer.bytes).digest(), tensor.buffer)
+
+
+def clean_up(model: Model) -> None:
+    """After quantizing."""
+    run_passes(model, [cleanup.cancel_conversions, cleanup.merge_requantizations, cleanup.remove_dead_code])
+    finish_edit(model)
+    mark_dequantization(model)
+
+
+def mark_dequantization(model: Model) -> None:
+    run_passes(model, [dequantization.mark_conversions, dequantization.mark_constants])
