@@ -24,7 +24,8 @@ class Sample:
     label: str  # Where it came from, for messages.
     entry: EntryPoint
     arrays: list[Array]  # One for each input.
-    count: int = 1  # Above 1 where a fixed batch holds several. The rest of the batch repeats them.
+    is_batch: bool = False  # Of a fixed size above 1, filled with `count` samples and then repeats of them.
+    count: int = 1
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class SampleStream:
     ) -> None:
         if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
             raise OptionError(f"samples must be a whole number of at least 1, not {limit!r}")
-        self._entries, self._normalizer, self._limit = entries, normalizer, limit
+        self._entries, self.normalizer, self._limit = entries, normalizer, limit
         self._skip_nonfinite = skip_nonfinite
         self._taken: Counter[EntryPoint] = Counter()
         self.files: list[Path] = []
@@ -153,7 +154,7 @@ class SampleStream:
             shape = fitted_shape(values.shape, port)
             assert shape is not None
             with _naming(label):
-                ready = self._normalizer.apply(
+                ready = self.normalizer.apply(
                     np.asarray(values).reshape(shape),
                     port,
                     is_image=channel_axis is not None,
@@ -189,4 +190,4 @@ def _as_batch(samples: list[Sample]) -> Sample:
     if size == 1:
         return first
     stacks = [np.concatenate(column) for column in zip(*(sample.arrays for sample in samples), strict=True)]
-    return Sample(first.label, first.entry, [np.resize(s, (size, *s.shape[1:])) for s in stacks], len(samples))
+    return Sample(first.label, first.entry, [np.resize(s, (size, *s.shape[1:])) for s in stacks], True, len(samples))

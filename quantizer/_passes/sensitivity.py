@@ -14,6 +14,8 @@ from quantizer._passes.editing import is_plain_float
 from quantizer._passes.families import ELEMENTWISE, LAYOUT, MOVEMENT, PRODUCTS
 from quantizer._passes.legalization import is_square
 
+LOOP_CONTROL = "it decides when a loop ends"
+
 _REACH = 8  # Steps from a seed, in either direction.
 _SUMS = ("MEAN", "SUM")
 _CHEAP = ELEMENTWISE | LAYOUT | {"BROADCAST_TO"}
@@ -70,7 +72,7 @@ class _Finder:
             elif node.op == "CAST" and node.input(0).dtype is DType.FLOAT32 and node.output.dtype.is_integer:
                 yield "its result becomes an index or a size", self._exact_chain(node.input(0))
             elif node.op == "WHILE":
-                yield "it decides when a loop ends", _loop_control(node)
+                yield LOOP_CONTROL, _loop_control(node)
 
     def _variables(self, node: Node) -> list[Tensor]:
         return [t for t in node.present_inputs if t not in self._constants and t.dtype is DType.FLOAT32]
@@ -80,12 +82,12 @@ class _Finder:
         if operand not in self._statistics:
             return []
         steps, border = _upstream(operand, lambda node: node.op in _CHEAP and node.output in self._statistics)
-        region = []
-        for reduction in (node for node in border if node.op in REDUCTIONS):
+        reductions, squaring = [node for node in border if node.op in REDUCTIONS], []
+        for reduction in reductions:
             layout, sources = _upstream(reduction.input(0), lambda node: node.op in LAYOUT)
             squares = [node for node in sources if is_square(node) or node.op == "SQUARED_DIFFERENCE"]
-            region += [reduction, *layout, *squares] if squares else []
-        return region and [*steps, *region]
+            squaring += [*layout, *squares] if squares else []
+        return squaring and [*steps, *reductions, *squaring]
 
     def _exponential_before(self, reduction: Node) -> list[Node]:
         """EXP, with any change of layout or masking between it and the sum."""

@@ -7,20 +7,12 @@ import numpy as np
 from quantizer._errors import ModelError
 from quantizer._graph import Graph, Model, Node
 from quantizer._numerics import Array, DType
-from quantizer._ops.control import variable_name
+from quantizer._ops.control import ACCESSES, CALLS, variable_name
 from quantizer._ops.definition import Compute
 from quantizer._runtime.partition import Region, Step
 from quantizer._runtime.reference import run_in_turn
 
-_OPERATORS = (
-    "WHILE",
-    "IF",
-    "STABLEHLO_COMPOSITE",
-    "CALL_ONCE",
-    "VAR_HANDLE",
-    "READ_VARIABLE",
-    "ASSIGN_VARIABLE",
-)
+_OPERATORS = (*CALLS, *ACCESSES, "CALL_ONCE", "VAR_HANDLE")
 
 
 def obstacle_to_stepping(model: Model) -> str:

@@ -1,0 +1,3 @@
+from quantizer._cli import main
+
+main()

@@ -1,0 +1,79 @@
+"""Many runs of one model: over a data set, or against the clock."""
+
+import io
+import statistics
+import time
+import zipfile
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantizer._api.data import with_progress
+from quantizer._api.runtime import Runtime
+from quantizer._data import SampleStream
+from quantizer._graph import Tensor
+from quantizer._numerics import Array
+
+_TIMED_SECONDS = 1.0
+_FEWEST_RUNS = 5
+
+
+def run_all(runtime: Runtime, stream: SampleStream) -> tuple[int, dict[str, Array]]:
+    """The number of samples, and each output with the sample as axis 0 in place of the batch axis."""
+    rows: dict[str, list[Array]] = defaultdict(list)
+    count = 0
+    for sample in with_progress(stream, "Running", shown=True):
+        count += sample.count
+        batch = sample.arrays[0].shape[:1] if sample.is_batch else (1,)
+        for name, value in runtime.run(sample.arrays, signature=sample.entry.key).items():
+            rows[name] += list(value[: sample.count]) if value.shape[:1] == batch else [value]
+    arrays = {}
+    for name, values in rows.items():
+        if len({value.shape for value in values}) == 1:
+            arrays[name] = np.stack(values)
+        else:  # Shapes that differ do not stack, so each sample gets an array of its own.
+            arrays |= {f"{name}/{index}": value for index, value in enumerate(values)}
+    return count, arrays
+
+
+def as_npz(arrays: dict[str, Array]) -> bytes:
+    """numpy.savez would take an output that is named "file" for its own argument."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+    return content.getvalue()
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_ms: float
+    median_ms: float
+    best_ms: float
+    runs: int
+
+
+def time_runs(runtime: Runtime, signature: str | None) -> Timing:
+    generator = np.random.default_rng(0)
+    inputs = [_random_input(port.tensor, generator) for port in runtime._entry(signature).inputs]
+
+    def milliseconds() -> float:
+        start = time.perf_counter()
+        runtime.run(inputs, signature=signature)
+        return 1e3 * (time.perf_counter() - start)
+
+    first, times = milliseconds(), list[float]()
+    deadline = time.perf_counter() + _TIMED_SECONDS
+    while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        times.append(milliseconds())
+    return Timing(first, statistics.median(times), min(times), len(times))
+
+
+def _random_input(tensor: Tensor, generator: np.random.Generator) -> Array:
+    if tensor.is_quantized:
+        return np.asarray(generator.integers(*tensor.dtype.limits, tensor.shape, tensor.dtype.numpy, endpoint=True))
+    if tensor.dtype.numpy.kind == "f":
+        return generator.random(tensor.shape).astype(tensor.dtype.numpy)
+    return np.zeros(tensor.shape, tensor.dtype.numpy)  # Integers are often indices, and 0 is a safe one.

@@ -1,0 +1,173 @@
+"""The main job: a float model and samples in, a verified int8 model out."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from quantizer import _graph
+from quantizer._api.data import open_samples, with_progress
+from quantizer._api.model import ModelSource, load
+from quantizer._api.optimization import evaluate_constant
+from quantizer._calibration import RANGE_METHODS, calibrate
+from quantizer._data import SampleStream
+from quantizer._errors import DataError, ModelError, check_choice
+from quantizer._evaluation import SampleKeeper, measure_sqnr
+from quantizer._files import StrPath, write_atomically
+from quantizer._formats import read_model, write_model
+from quantizer._numerics import DType
+from quantizer._ops.conversions import CONVERSIONS
+from quantizer._passes import clean_up, prepare_for_quantizing
+from quantizer._passes.driver import run_passes
+from quantizer._passes.legalization import split_concatenation_activations
+from quantizer._planning import FALLBACKS, GRANULARITIES, IO_TYPES, Plan, Settings, cut_masks, materialize, solve, verify
+from quantizer._planning.precision import computes_in_float
+from quantizer._reporting import FallbackOperator, OutputFidelity, Report
+
+POOR_SQNR_DB = 15.0
+
+
+class Result:
+    """A quantized model and the report on it."""
+
+    def __init__(self, content: bytes, report: Report, sources: Iterable[Path] = ()) -> None:
+        self._content, self._sources = content, [path.absolute() for path in sources]
+        self.report = report
+
+    def to_bytes(self) -> bytes:
+        return self._content
+
+    def save(self, path: StrPath) -> None:
+        """Write atomically. Refuses to replace the float model or the data."""
+        write_atomically(path, self._content, self._sources)
+
+
+def quantize(
+    model: ModelSource,
+    calib: Any = None,
+    *,
+    scheme: str = "int8",
+    target: str = "litert",
+    effort: str = "fast",
+    granularity: str = "channel",
+    ranges: str = "minmax",
+    fallback: str = "float",
+    io_type: str = "float32",
+    input_type: str | None = None,
+    output_type: str | None = None,
+    mean: ArrayLike | None = None,
+    std: ArrayLike | None = None,
+    samples: int | None = None,
+    progress: bool = False,
+) -> Result:
+    """Quantize a float model. The keywords mirror the flags of the `quantize` command.
+
+    `model` is a path, the bytes of a .tflite file, or what `load` returns. `calib` is a path, an
+    array, a dictionary of arrays, an iterable of samples, or a function that returns one.
+    Nothing is printed unless `progress` is set: read `result.report` for warnings.
+    """
+    input_type, output_type = input_type or io_type, output_type or io_type
+    for option, value, choices in (
+        ("scheme", scheme, ["int8"]),
+        ("target", target, ["litert"]),
+        ("effort", effort, ["fast"]),
+        ("granularity", granularity, GRANULARITIES),
+        ("ranges", ranges, RANGE_METHODS),
+        ("fallback", fallback, FALLBACKS),
+        ("io_type", io_type, IO_TYPES),
+        ("input_type", input_type, IO_TYPES),
+        ("output_type", output_type, IO_TYPES),
+    ):
+        check_choice(option, value, tuple(choices))
+    settings = Settings(FALLBACKS[fallback], granularity == "channel", IO_TYPES[input_type], IO_TYPES[output_type])
+
+    loaded = load(model)
+    _refuse_if_quantized(loaded._graphs)
+    if calib is None:
+        raise DataError("int8 needs calibration data: give some typical inputs with --calib (calib= in Python)")
+    stream = open_samples(loaded._graphs, calib, mean, std, samples, skip_nonfinite=True)
+
+    graphs = loaded._editable()
+    # LiteRT gets this one construct wrong, so the float model that we compare with must not have it.
+    was_split = run_passes(graphs, [split_concatenation_activations])
+    reference = loaded._graphs, write_model(graphs) if was_split else loaded._content
+    prepare_for_quantizing(graphs, evaluate_constant, for_int16=settings.fallback is DType.INT16)
+
+    keeper = SampleKeeper(in_order=any(node.op == "ASSIGN_VARIABLE" for node in graphs.nodes()))
+    with closing(with_progress(stream, "Calibrating", shown=progress)) as feed:
+        plan = Plan(settings, calibrate(graphs, keeper.watch(feed), ranges))
+    cut_masks(graphs, plan)
+    solve(graphs, plan)
+    materialize(graphs, plan)
+    clean_up(graphs)
+    _verify(graphs, plan)
+
+    content = write_model(graphs)
+    measured = measure_sqnr(reference, (read_model(content), content), keeper.samples)
+    outputs = [OutputFidelity(name=name, signature=key, sqnr_db=round(db, 2)) for (key, name), db in measured.items()]
+    types = {node: _type_of(node) for node in graphs.nodes()}
+    counts = Counter(types.values())
+    report = Report(
+        scheme=scheme,
+        ranges=ranges,
+        samples=keeper.seen,
+        normalization=stream.normalizer.used,
+        float_bytes=len(loaded._content),
+        quantized_bytes=len(content),
+        int8_operators=counts["int8"],
+        int16_operators=counts["int16"],
+        float_operators=counts["float"],
+        fallbacks=[
+            FallbackOperator(operator=node.op, output=node.name, type=kind, reason=plan.reasons[node])
+            for node, kind in types.items()
+            if kind in ("float", "int16") and node in plan.reasons
+        ],
+        checked_samples=sum(sample.count for sample in keeper.samples),
+        outputs=outputs,
+        repairs=plan.repairs,
+        warnings=[*_data_warnings(stream), *plan.warnings, *_fidelity_warnings(outputs)],
+    )
+    return Result(content, report, [*loaded._sources, *stream.files])
+
+
+def _refuse_if_quantized(model: _graph.Model) -> None:
+    """A model of integers alone, such as one that only moves indices, has simply nothing to quantize."""
+    has_codes = any(tensor.is_quantized for node in model.nodes() for tensor in node.outputs)
+    if has_codes and not any(map(computes_in_float, model.nodes())):
+        raise ModelError("the model is already quantized: it has no float operator left")
+
+
+def _verify(model: _graph.Model, plan: Plan) -> None:
+    """A fault in a part that came to us quantized is the user's to know about. One in our part stops us."""
+    ours = {*plan.types, *(node for passage in plan.passages for node in passage.nodes)}
+    for violation in verify(model):
+        if violation.node in ours or violation.node.version is None:
+            raise ModelError(f"the quantized model would be invalid, so it was not written: {violation}")
+        plan.warnings.append(f"the original model breaks a rule at {violation}")
+
+
+def _type_of(node: _graph.Node) -> str | None:
+    if computes_in_float(node):
+        return "float"
+    types = {tensor.dtype for tensor in (*node.present_inputs, *node.outputs) if tensor.is_quantized}
+    if not types or node.op in CONVERSIONS:
+        return None
+    return "int16" if DType.INT16 in types else "int8"
+
+
+def _data_warnings(stream: SampleStream) -> Iterable[str]:
+    for name, labels in stream.nonfinite.items():
+        listed = ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)
+        yield f"skipped {len(labels)} samples in which input {name!r} holds NaN or infinity: {listed}"
+
+
+def _fidelity_warnings(outputs: Iterable[OutputFidelity]) -> Iterable[str]:
+    for output in outputs:
+        if output.sqnr_db < POOR_SQNR_DB:
+            yield (
+                f"output {output.name!r} is a poor match for the float model ({output.sqnr_db:.1f} dB SQNR): "
+                "check the normalization, and measure the accuracy before you ship this file"
+            )

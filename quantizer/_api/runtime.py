@@ -1,0 +1,118 @@
+"""Running a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantizer._api.model import ModelSource, load
+from quantizer._errors import DataError, OptionError, check_choice
+from quantizer._graph import EntryPoint, Port, entry_points
+from quantizer._numerics import Array
+from quantizer._runtime import DEVICES, open_engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where one operator runs: "generated", "numpy", "control" or "litert"."""
+
+    operator: str
+    output: str
+    backend: str
+    reason: str  # Why it does not run in the device's fastest kernels.
+
+
+class _Outputs(dict[str, Array]):
+    """Keyed by the signature's names. The tensors' own names work for look-ups too."""
+
+    aliases: dict[str, str]
+
+    def __missing__(self, name: str) -> Array:
+        if name not in self.aliases:
+            raise KeyError(name)
+        return self[self.aliases[name]]
+
+
+class Runtime:
+    """Runs a TFLite model. Integer results equal those of LiteRT's reference kernels.
+
+    `device` is "cpu" (generated kernels, then NumPy), "reference" (NumPy) or "litert" (XNNPACK).
+    The first two hand other operators to LiteRT, and `placements` lists them; `strict` raises instead.
+    `threads` applies to what LiteRT runs. Use one Runtime from one thread at a time.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        device: str = "cpu",
+        threads: int = 1,
+        rounding: str = "reference",
+        strict: bool = False,
+    ) -> None:
+        check_choice("device", device, DEVICES)
+        check_choice("rounding", rounding, ("reference",))
+        if not isinstance(threads, int) or threads < 1:
+            raise OptionError(f"threads must be a whole number of at least 1, not {threads!r}")
+        if strict and device == "litert":
+            raise OptionError("strict hands nothing to LiteRT, so it cannot go with the litert device")
+        loaded = load(model)
+        self._entries = entry_points(loaded._graphs)
+        self._engine = open_engine(loaded._graphs, loaded._content, device, threads, strict)
+
+    @property
+    def placements(self) -> list[Placement]:
+        return [
+            Placement(operator=each.node.op, output=each.node.name, backend=each.backend, reason=each.reason)
+            for each in self._engine.placements
+        ]
+
+    def run(
+        self, inputs: Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array, *, signature: str | None = None
+    ) -> dict[str, Array]:
+        """Take arrays by name, or as a list in input order. Give the outputs by name, in their order.
+
+        Quantized inputs and outputs are codes, as in LiteRT. Variables keep their state between calls.
+        """
+        entry = self._entry(signature)
+        arrays = [_checked(value, port) for value, port in zip(_in_order(inputs, entry), entry.inputs, strict=True)]
+        results = self._engine.run(entry, arrays)
+        outputs = _Outputs((port.name, result) for port, result in zip(entry.outputs, results, strict=True))
+        outputs.aliases = {port.tensor.name: port.name for port in entry.outputs}
+        return outputs
+
+    def _entry(self, signature: str | None) -> EntryPoint:
+        for entry in self._entries:
+            if signature in (None, entry.key):
+                return entry
+        keys = ", ".join(repr(entry.key) for entry in self._entries if entry.key is not None)
+        raise OptionError(f"the model has no signature {signature!r}; it has {keys or 'none'}")
+
+
+def _in_order(inputs: Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array, entry: EntryPoint) -> list[ArrayLike]:
+    values: list[ArrayLike]
+    if isinstance(inputs, Mapping):
+        values = [inputs[name] for port in entry.inputs if (name := port.name_in(inputs)) is not None]
+        if len(values) == len(inputs) == len(entry.inputs):
+            return values
+        given = ", ".join(map(repr, inputs))
+    else:
+        values = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
+        if len(values) == len(entry.inputs):
+            return values
+        given = f"{len(values)} arrays"
+    raise DataError(f"the model takes {', '.join(repr(port.name) for port in entry.inputs)}, but got {given or 'nothing'}")
+
+
+def _checked(value: ArrayLike, port: Port) -> Array:
+    array, tensor = np.asarray(value), port.tensor
+    if array.shape != tensor.shape and not port.accepts(array.shape):
+        raise DataError(f"input {port.name!r} takes the shape {list(tensor.dimensions)}, not {list(array.shape)}")
+    if array.dtype == tensor.dtype.numpy or not tensor.dtype.has_numpy:
+        return array
+    if array.dtype.kind in "biuf" and tensor.dtype.numpy.kind == "f":
+        return array.astype(tensor.dtype.numpy)
+    if array.dtype.kind in "biu" and np.array_equal(array, converted := array.astype(tensor.dtype.numpy)):
+        return converted
+    expected = f"codes ({tensor.qparams})" if tensor.is_quantized else f"{tensor.dtype} values"
+    raise DataError(f"input {port.name!r} takes {expected}, and these {array.dtype} values are not")

@@ -1,0 +1,37 @@
+"""The `quantize` command. Each action imports what it needs when it runs, so that help is quick."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from quantizer._cli import graphs, quantize, running
+from quantizer._cli.output import say_error
+from quantizer._errors import OptionError, QuantizerError
+
+COMMANDS = {
+    "optimize": graphs.optimize,
+    "inspect": graphs.inspect,
+    "run": running.run,
+    "bench": running.bench,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    command, name = quantize.command, "quantize"
+    if words and words[0] in COMMANDS:
+        command, name = COMMANDS[words[0]], f"quantize {words.pop(0)}"
+    try:
+        command.main(words, name)
+    except Exception as error:
+        if "--debug" in words:
+            raise
+        if isinstance(error, QuantizerError):
+            message = str(error)
+        elif isinstance(error, MemoryError):
+            message = "there is not enough memory for this model and data"
+        else:
+            message = f"unexpected {type(error).__name__}: {error} (--debug shows where)"
+        say_error(message, as_json="--json" in words)
+        sys.exit(2 if isinstance(error, OptionError) else 1)

@@ -1,0 +1,53 @@
+"""The actions that need no data."""
+
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from quantizer._cli import options
+from quantizer._cli.output import say_result
+from quantizer._files import write_atomically
+
+
+@options.action(
+    click.option("-o", "--output", type=options.PATH, metavar="OUT", help="[default: MODEL.optimized.tflite]"),
+    epilog="Example: quantize optimize model.tflite -o lean.tflite",
+)
+def optimize(model: Path, output: Path | None, as_json: bool) -> None:
+    """Simplify the graph of MODEL without quantizing it. Compressed weights stay compressed."""
+    from quantizer._api.model import load
+    from quantizer._api.optimization import optimize_model
+    from quantizer._reporting.text import size_text, table
+
+    before = load(model)
+    after = optimize_model(before)
+    output = output or model.with_name(f"{model.stem}.optimized.tflite")
+    write_atomically(output, after._content, [model])
+
+    old, new = (Counter(node.op for node in each._graphs.nodes()) for each in (before, after))
+    rows = [
+        ("Size", f"{size_text(len(before._content))} -> {size_text(len(after._content))}"),
+        ("Operators", f"{old.total()} -> {new.total()}"),
+        *((f"  {op}", f"{old[op]} -> {new[op]}") for op in old | new if old[op] != new[op]),
+    ]
+    fields = {
+        "file": str(output),
+        "before": {"bytes": len(before._content), "operators": dict(old)},
+        "after": {"bytes": len(after._content), "operators": dict(new)},
+    }
+    say_result("\n".join([*table(rows), f"Wrote {output}"]), fields, as_json=as_json)
+
+
+@options.action(
+    options.choice("--target", "litert", "Whose rules to check."),
+    epilog="Example: quantize inspect model.int8.tflite",
+)
+def inspect(model: Path, target: str, as_json: bool) -> None:
+    """Show each layer of MODEL with its type, size, parameters and marks, and any broken rule."""
+    from quantizer._api.model import load
+    from quantizer._reporting import inspect_model
+
+    loaded = load(model)
+    inspection = inspect_model(loaded._graphs, len(loaded._content))
+    say_result(str(inspection), inspection.to_dict(), as_json=as_json)

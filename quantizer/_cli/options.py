@@ -1,0 +1,60 @@
+"""Arguments and flags that several actions share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Files are checked where they are opened, so that a missing one is a failure and not a usage error.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _all(*decorators: Decorator) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def action(*options: Decorator, epilog: str) -> Callable[[Callable[..., Any]], click.Command]:
+    """A command that takes a model, these options, and those that every command has."""
+    decorate = _all(
+        click.argument("model", type=PATH),
+        *options,
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout."),
+        click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error."),
+    )
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
+    return lambda function: click.command(epilog=epilog, context_settings=settings, no_args_is_help=True)(decorate(function))
+
+
+def choice(flag: str, values: str, description: str, *, has_default: bool = True) -> Decorator:
+    """The first of the values is the default."""
+    names = values.split()
+    return click.option(flag, type=click.Choice(names), default=names[0] if has_default else None, help=description)
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number, or a list of numbers with commas") from None
+
+
+data = _all(
+    click.option("--mean", type=_numbers, metavar="A[,B,C]", help="Subtract this from the raw values."),
+    click.option("--std", type=_numbers, metavar="A[,B,C]", help="Then divide by this."),
+    click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Use the first N samples only."),
+)
+
+device = _all(
+    choice("--device", "cpu reference litert", "Generated kernels, NumPy kernels, or LiteRT with XNNPACK."),
+    click.option("--threads", type=click.IntRange(min=1), default=1, metavar="N", help="For what LiteRT runs."),
+    click.option("--strict", is_flag=True, help="Fail rather than hand an operator to LiteRT."),
+    click.option("--signature", metavar="KEY", help="The signature to run.  [default: the first]"),
+)

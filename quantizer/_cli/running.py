@@ -1,0 +1,96 @@
+"""The actions that execute a model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from quantizer._cli import options
+from quantizer._cli.output import say_aside, say_result
+from quantizer._files import check_destination, write_atomically
+
+if TYPE_CHECKING:
+    from quantizer._api.runtime import Runtime
+
+
+@options.action(
+    click.option("--data", type=options.PATH, required=True, metavar="DATA", help="Images, or .npy or .npz files."),
+    click.option("-o", "--output", type=options.PATH, metavar="OUT.npz", help="Save one array for each output."),
+    options.data,
+    options.device,
+    epilog="Example: quantize run model.int8.tflite --data images/ -o outputs.npz",
+)
+def run(
+    model: Path,
+    data: Path,
+    output: Path | None,
+    mean: list[float] | None,
+    std: list[float] | None,
+    samples: int | None,
+    signature: str | None,
+    as_json: bool,
+    **device: Any,
+) -> None:
+    """Run MODEL on every sample of DATA."""
+    from quantizer._api.batches import as_npz, run_all
+    from quantizer._api.data import open_samples
+    from quantizer._api.model import load
+    from quantizer._api.runtime import Runtime
+    from quantizer._reporting.text import shorten, table
+
+    loaded = load(model)
+    runtime = Runtime(loaded, **device)
+    stream = open_samples(loaded._graphs, data, mean, std, samples, entries=[runtime._entry(signature)])
+    if output:
+        check_destination(output, [model, *stream.files])
+    count, arrays = run_all(runtime, stream)
+    if output:
+        write_atomically(output, as_npz(arrays))
+
+    rows = [("Samples", str(count)), *(("Normalization", line) for line in stream.normalizer.used)]
+    for name, array in arrays.items():
+        values = f", from {array.min():.4g} to {array.max():.4g}" if array.size and array.dtype.kind in "iuf" else ""
+        rows.append(("Output", f"{shorten(name)}  {array.dtype}{list(array.shape)}{values}"))
+    fields = {
+        "samples": count,
+        "normalization": stream.normalizer.used,
+        "outputs": [{"name": name, "type": str(a.dtype), "shape": list(a.shape)} for name, a in arrays.items()],
+        "file": output and str(output),
+    }
+    lines = [*table([*rows, _kernel_row(runtime)]), *([f"Wrote {output}"] if output else [])]
+    _finish(runtime, device["device"], lines, fields, as_json)
+
+
+@options.action(options.device, epilog="Example: quantize bench model.int8.tflite --device litert")
+def bench(model: Path, signature: str | None, as_json: bool, **device: Any) -> None:
+    """Time one inference of MODEL on random input."""
+    from quantizer._api.batches import time_runs
+    from quantizer._api.runtime import Runtime
+    from quantizer._reporting.text import table
+
+    runtime = Runtime(model, **device)
+    timing = time_runs(runtime, signature)
+    rows = [
+        ("Latency", f"{timing.median_ms:.3f} ms median, {timing.best_ms:.3f} ms best of {timing.runs} runs"),
+        ("First run", f"{timing.first_ms:.0f} ms, with compiling"),
+        _kernel_row(runtime),
+    ]
+    _finish(runtime, device["device"], table(rows), {**asdict(timing), "threads": device["threads"]}, as_json)
+
+
+def _kernel_row(runtime: Runtime) -> tuple[str, str]:
+    counts = Counter(placement.backend for placement in runtime.placements)
+    return "Operators", ", ".join(f"{count} {backend}" for backend, count in counts.items()) or "none"
+
+
+def _finish(runtime: Runtime, device: str, lines: list[str], fields: dict[str, Any], as_json: bool) -> None:
+    placements = runtime.placements
+    fields = {**fields, "device": device, "operators": list(map(asdict, placements))}
+    say_result("\n".join(lines), fields, as_json=as_json)
+    handed_over = Counter((p.operator, p.reason) for p in placements if p.backend == "litert" and device != "litert")
+    for (operator, reason), count in handed_over.items():
+        say_aside(f"note: LiteRT ran {count} {operator}: {reason}")

@@ -1,0 +1,20 @@
+"""From calibrated ranges to a quantized graph: decide everything in a plan, then edit once."""
+
+from quantizer._planning.masks import cut_masks
+from quantizer._planning.materialize import materialize
+from quantizer._planning.plan import FALLBACKS, GRANULARITIES, IO_TYPES, Plan, Settings
+from quantizer._planning.solve import solve
+from quantizer._planning.verify import Violation, verify
+
+__all__ = [
+    "FALLBACKS",
+    "GRANULARITIES",
+    "IO_TYPES",
+    "Plan",
+    "Settings",
+    "Violation",
+    "cut_masks",
+    "materialize",
+    "solve",
+    "verify",
+]

@@ -1,0 +1,64 @@
+"""Finds concatenations whose parts are too different in range to share one int8 scale."""
+
+from collections.abc import Container
+
+from quantizer._graph import Model, Node, Tensor, entry_points
+from quantizer._numerics import DType
+from quantizer._passes.families import MOVEMENT
+from quantizer._planning.plan import Plan
+
+_FEWEST_CODES = 8  # A part with fewer is as good as lost.
+_SPLITS = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "GATHER", "GATHER_ND")
+
+
+def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) -> dict[Node, str]:
+    """The joins to keep above int8, with the operators that move their result on. Warns where none may be."""
+    results = {tensor for entry in entry_points(model) for tensor in entry.graph.outputs}
+    returned = {tensor for graph in model.graphs for tensor in graph.outputs}
+    reasons: dict[Node, str] = {}
+    for node in model.nodes():
+        if node.op not in ("CONCATENATION", "PACK") or node not in plan.types or not (parts := _lost_parts(node, plan)):
+            continue
+        region = _movers_from(node, plan)
+        tensors = [tensor for member in region for tensor in member.outputs]
+        readers = [reader for tensor in tensors for reader in tensor.consumers]
+        # If only int8 arithmetic reads the whole, the one scale would just come a step later.
+        stays_apart = not returned.isdisjoint(tensors) or any(
+            reader.op in _SPLITS or reader not in plan.types or reader in staying_float for reader in readers
+        )
+        if not stays_apart:
+            continue
+        has_narrow_output = plan.settings.output_type.bits == 8 and not results.isdisjoint(tensors)
+        if has_narrow_output or plan.settings.fallback is DType.INT8:
+            remedy = "a float32 or int16 output" if has_narrow_output else "a fallback of float or int16"
+            plan.warnings += [f"one int8 scale destroys {part}; {remedy} would keep it" for part in parts]
+        else:
+            reasons |= dict.fromkeys(region, "it holds parts of very different ranges")
+            plan.repairs.append(f"kept {node} above int8, since one int8 scale would destroy {parts[0]}")
+    return reasons
+
+
+def _lost_parts(node: Node, plan: Plan) -> list[str]:
+    step, axis = plan.range_of(node.output).width / 255, node.options.get("axis", 0)
+    parts, start = [], 0
+    for tensor in node.present_inputs:
+        stop = start + (1 if node.op == "PACK" else tensor.shape[axis])
+        width = plan.range_of(tensor).width
+        if not tensor.is_constant and 0 < width < _FEWEST_CODES * step:
+            parts.append(
+                f"the slice {start}:{stop} on axis {axis} of {node.name!r} "
+                f"({tensor.name!r}, left with {int(width / step) + 1} of 256 codes)"
+            )
+        start = stop
+    return parts
+
+
+def _movers_from(join: Node, plan: Plan) -> list[Node]:
+    region = {join: None}
+    pending: list[Tensor] = list(join.outputs)
+    while pending:
+        for reader in pending.pop().consumers:
+            if reader.op in MOVEMENT and reader in plan.types and reader not in region:
+                region[reader] = None
+                pending += reader.outputs
+    return list(region)

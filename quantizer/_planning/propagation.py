@@ -1,0 +1,186 @@
+"""Propagation of parameters, so that data moves without being requantized.
+
+Backward, a joining operator hands its parameters up each path that it has to itself:
+
+    CONV -> MAX_POOL --.                    CONV[p] -> MAX_POOL[p] --.
+                        CONCAT[p]    =>                               CONCAT[p]
+    LOGISTIC ----------'                    LOGISTIC -> QUANTIZE[p] -'
+
+Forward, each same-scale operator that is left takes the parameters of its input.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantizer._graph import Graph, Model, Node, Tensor, Use
+from quantizer._numerics import DType, QParams, Range
+from quantizer._numerics.qparams import FILL_MAGNITUDE
+from quantizer._ops import Constraint, definition_of
+from quantizer._ops.control import Passage
+from quantizer._ops.joins import EXTREMES
+from quantizer._planning.plan import Choice, Plan, dequantized_from, float_outputs, per_tensor
+
+
+@dataclass(eq=False)
+class _Tie:
+    """Tensors and edges that get one set of parameters."""
+
+    dtype: DType
+    reason: str
+    span: Range
+    symmetric: bool = False
+    preferred: QParams | None = None
+    members: list[Tensor] = field(default_factory=list)
+    reads: list[Use] = field(default_factory=list)
+    returns: list[tuple[Graph, int]] = field(default_factory=list)
+
+
+def propagate_backward(model: Model, plan: Plan) -> bool:
+    before = dict(plan.stored), dict(plan.reads), dict(plan.returns)
+    walk = _BackwardWalk(model, plan)
+    for passage, dtype in plan.passages.items():
+        walk.start_at_passage(passage, dtype)
+    for graph in model.graphs:
+        for node in reversed(graph.nodes):
+            if node in plan.types and definition_of(node).constraint is Constraint.TIED:
+                walk.visit(node)
+    for tie in walk.ties:
+        _settle(tie, plan)
+    return before != (plan.stored, plan.reads, plan.returns)
+
+
+def propagate_forward(model: Model, plan: Plan) -> bool:
+    changed = False
+    for node in model.nodes():
+        if node not in plan.types or definition_of(node).constraint is not Constraint.TIED:
+            continue
+        reads = [Use(node, position) for position in definition_of(node).data_positions(node)]
+        if reads[0] not in plan.reads:
+            source = node.input(reads[0].position)
+            choice = Choice(plan.offered(source, plan.types[node]).params, f"the same as {source.name!r}")
+            plan.reads.update(dict.fromkeys(reads, choice))
+            plan.stored.update(dict.fromkeys(float_outputs(node), choice))
+            changed = True
+    return changed
+
+
+def dictated_params(node: Node, plan: Plan) -> QParams | None:
+    """What the kernel demands of its output, or what a QUANTIZE of the original model does."""
+    dtype, readers = plan.types[node], node.output.consumers
+    if fixed := definition_of(node).fixed.get(dtype):
+        return fixed
+    if len(readers) == 1 and readers[0].op == "QUANTIZE" and node.output not in plan.min_scales:
+        return per_tensor(readers[0].output, dtype)
+    return None
+
+
+def _pads_with_fill(node: Node) -> bool:
+    """A pad value of -inf or the lowest float is meant to saturate, and has no say in the range."""
+    value = node.optional_input(2) if node.op == "PADV2" else None
+    return bool(value and value.is_constant and np.all(np.abs(value.value) >= FILL_MAGNITUDE))
+
+
+def _sources(node: Node) -> list[Tensor]:
+    positions = (0,) if _pads_with_fill(node) else definition_of(node).data_positions(node)
+    return [node.input(position) for position in positions]
+
+
+def _is_join(node: Node) -> bool:
+    """A join cannot just follow its input, so a mismatch has to be requantized on the way into it."""
+    return len(_sources(node)) > 1 or definition_of(node).needs_zero_offset
+
+
+class _BackwardWalk:
+    def __init__(self, model: Model, plan: Plan) -> None:
+        self._plan = plan
+        self.ties: list[_Tie] = []
+        self._tie_of: dict[Tensor, _Tie] = {}
+        self._arrivals = {tensor: dtype for passage, dtype in plan.passages.items() for tensor in passage.arrivals}
+        self._shared = {t for graph in model.graphs for t in graph.tensors if graph.consumer_count(t) > 1}
+        self._fixed: dict[Tensor, QParams] = {}
+        self._blocked: set[Tensor] = set()  # Their producers cannot take other parameters.
+        for node in model.nodes():
+            if node in plan.types and float_outputs(node):
+                self._classify(node)
+
+    def _classify(self, node: Node) -> None:
+        definition, dtype = definition_of(node), self._plan.types[node]
+        if definition.constraint is Constraint.TIED:
+            inherited = {self._fixed_params(source, dtype) for source in _sources(node)}
+            fixed = inherited.pop() if len(inherited) == 1 and not definition.needs_zero_offset else None
+            is_blocked = definition.needs_zero_offset or not (_is_join(node) or self._yields(_sources(node)[0], dtype))
+        else:
+            fixed, is_blocked = dictated_params(node, self._plan), False
+        if fixed:
+            self._fixed.update(dict.fromkeys(node.outputs, fixed))
+        if fixed or is_blocked or len(node.outputs) > 1:
+            self._blocked.update(node.outputs)
+
+    def _fixed_params(self, tensor: Tensor, dtype: DType) -> QParams | None:
+        params = self._fixed.get(tensor) or dequantized_from(tensor, dtype)
+        return params if params and params.dtype is dtype else None
+
+    def _is_made_as(self, tensor: Tensor, dtype: DType) -> bool:
+        return tensor.producer is not None and self._plan.types.get(tensor.producer) is dtype
+
+    def _yields(self, tensor: Tensor, dtype: DType) -> bool:
+        """Whether a reader can have this tensor on its own terms without an extra requantization."""
+        if tensor.is_constant:
+            return True  # It gets a copy of its own, quantized from float.
+        if tensor in self._shared or self._arrivals.get(tensor) is dtype or self._fixed_params(tensor, dtype):
+            return False
+        return not (self._is_made_as(tensor, dtype) and tensor in self._blocked)
+
+    def start_at_passage(self, passage: Passage, dtype: DType) -> None:
+        departures = passage.departures
+        span = self._plan.range_of(departures[0])
+        for tensor in (*departures, *passage.arrivals):
+            span = span.union(self._plan.range_of(tensor))
+        tie = _Tie(dtype, f"shared by all ends of {passage.nodes[0]}", span)
+        tie.members, tie.reads, tie.returns = list(passage.arrivals), list(passage.reads), list(passage.returns)
+        tie.preferred = next(filter(None, (self._fixed_params(t, dtype) for t in reversed(departures))), None)
+        self.ties.append(tie)
+        for tensor in departures:
+            self._claim(tensor, tie)
+
+    def visit(self, node: Node) -> None:
+        definition = definition_of(node)
+        tie = self._tie_of.get(node.output) or self._start_at(node)
+        if tie is None:
+            return
+        tie.reads += [Use(node, position) for position in definition.data_positions(node)]
+        for source in _sources(node):
+            # Clipping early is harmless where values are only moved or compared. It is not where they
+            # are averaged, nor for a table of which calibration saw only some rows.
+            if definition.mixes_values or (source.is_constant and node.op not in EXTREMES):
+                tie.span = tie.span.union(self._plan.range_of(source))
+            self._claim(source, tie)
+
+    def _start_at(self, node: Node) -> _Tie | None:
+        definition, dtype = definition_of(node), self._plan.types[node]
+        if not definition.propagates_backward or _pads_with_fill(node) or node.output in self._fixed:
+            return None
+        if not _is_join(node) and node.output in self._blocked:
+            return None
+        span = self._plan.range_of(node.output)
+        self.ties.append(_Tie(dtype, f"from {node}", span, definition.needs_zero_offset, members=[node.output]))
+        return self.ties[-1]
+
+    def _claim(self, tensor: Tensor, tie: _Tie) -> None:
+        if self._is_made_as(tensor, tie.dtype) and self._yields(tensor, tie.dtype) and tensor not in self._tie_of:
+            self._tie_of[tensor] = tie
+            tie.members.append(tensor)
+
+
+def _settle(tie: _Tie, plan: Plan) -> None:
+    floor = max((plan.min_scales.get(tensor, 0.0) for tensor in tie.members), default=0.0)
+    params = QParams.covering(tie.span, tie.dtype, symmetric=tie.symmetric, min_scale=floor)
+    if (preferred := tie.preferred) and preferred.scale >= floor:
+        # One step is allowed for: no code stands for the 1.0 that TANH can reach in float.
+        low, high = preferred.span
+        params = preferred if low <= tie.span.low and tie.span.high <= high + preferred.scale else params
+    choice = Choice(params, tie.reason)
+    plan.stored.update(dict.fromkeys(tie.members, choice))
+    plan.reads.update(dict.fromkeys(tie.reads, choice))
+    plan.returns.update(dict.fromkeys(tie.returns, choice))

@@ -1,0 +1,114 @@
+"""Fills in a plan: precision first, then the parameters of every tensor and edge."""
+
+from dataclasses import replace
+
+from quantizer._graph import Graph, Model, Node, Tensor, Use, entry_points
+from quantizer._numerics import DType, QParams, Range
+from quantizer._ops import Constraint, definition_of
+from quantizer._planning.plan import Choice, Plan, float_outputs
+from quantizer._planning.precision import choose_precision
+from quantizer._planning.propagation import dictated_params, propagate_backward, propagate_forward
+from quantizer._planning.weights import WeightPlanner
+
+# Kernels refuse to scale a result up by 128 or 256, and a finer output scale would gain nothing.
+_FINEST_SHARE_OF_GRAIN = 1 / 64
+_MAX_ROUNDS = 50
+
+
+def solve(model: Model, plan: Plan) -> None:
+    choose_precision(model, plan)
+    weights = WeightPlanner(plan)
+    for _ in range(_MAX_ROUNDS):
+        plan.stored, plan.reads, plan.returns = {}, {}, {}
+        seed_outputs(plan)
+        propagate_backward(model, plan)
+        propagate_forward(model, plan)
+        for node in plan.types:
+            _choose_operands(node, plan, weights)
+        if not _widen_fine_outputs(plan):
+            break
+    for graph in dict.fromkeys(entry.graph for entry in entry_points(model)):
+        _choose_interface(graph, plan)
+    plan.repairs += [line for lines in weights.repairs.values() for line in lines]
+    _report_odd_tensors(plan)
+
+
+def seed_outputs(plan: Plan) -> None:
+    for node, dtype in plan.types.items():
+        if definition_of(node).constraint is not Constraint.TIED and float_outputs(node):
+            dictated = dictated_params(node, plan)
+            plan.stored[node.output] = Choice(dictated, "fixed") if dictated else plan.covering(node.output, dtype)
+
+
+def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
+    definition, dtype = definition_of(node), plan.types[node]
+    if definition.constraint is Constraint.TIED:
+        return
+    positions = definition.data_positions(node)
+    for position in positions:
+        tensor = node.input(position)
+        if tensor.is_constant:
+            choice = plan.covering(tensor, dtype, symmetric=definition.symmetric_constants)
+        else:
+            choice = plan.offered(tensor, dtype)
+        params = choice.params
+        has_negatives = definition.refuses_negatives and dtype is DType.INT8 and params.span.low < 0
+        if has_negatives or params.scale < definition.min_input_scale:
+            span = Range(0.0, max(plan.range_of(tensor).high, 0.0)) if has_negatives else plan.range_of(tensor)
+            params = QParams.covering(span, dtype, min_scale=definition.min_input_scale)
+            choice = Choice(params, f"what the kernel of {node.op} accepts")
+        plan.reads[Use(node, position)] = choice
+    if definition.weights:
+        weights.choose(node, definition.weights, plan.reads[Use(node, positions[0])].params)
+
+
+def _widen_fine_outputs(plan: Plan) -> bool:
+    """A tensor that hardly varies gets a scale that the kernel in front of it cannot reach."""
+    widened = False
+    for node in plan.types:
+        definition = definition_of(node)
+        if definition.grain is None:
+            continue
+        positions = [*definition.data_positions(node), *([definition.weights.position] if definition.weights else [])]
+        grain = definition.grain([max(plan.reads[Use(node, position)].params.scales) for position in positions])
+        if plan.stored[node.output].params.scale < grain * _FINEST_SHARE_OF_GRAIN * 0.99:
+            plan.min_scales[node.output] = grain * _FINEST_SHARE_OF_GRAIN
+            widened = True
+    return widened
+
+
+def _choose_interface(graph: Graph, plan: Plan) -> None:
+    def is_calibrated(tensor: Tensor) -> bool:
+        return tensor.dtype is DType.FLOAT32 and (tensor in plan.observed or tensor.is_constant)
+
+    def as_type(tensor: Tensor, dtype: DType) -> Choice:
+        signed = DType.INT8 if dtype is DType.UINT8 else dtype
+        reads = {choice.params if (choice := plan.reads.get(use)) else None for use in tensor.uses}
+        # An input can take the parameters that all of its readers want.
+        wanted = reads.pop() if len(reads) == 1 and tensor.producer is None and tensor not in graph.outputs else None
+        params = wanted if wanted and wanted.dtype is signed else plan.offered(tensor, signed).params
+        if dtype is DType.UINT8:
+            params = replace(params, dtype=dtype, zero_points=(params.zero_point + 128,))
+        return Choice(params, "the type of the interface")
+
+    settings = plan.settings
+    if settings.input_type is not DType.FLOAT32:
+        plan.stored |= {t: as_type(t, settings.input_type) for t in graph.inputs if is_calibrated(t)}
+    if settings.output_type is not DType.FLOAT32:
+        for position, tensor in enumerate(graph.outputs):
+            if is_calibrated(tensor):
+                plan.returns[graph, position] = as_type(tensor, settings.output_type)
+
+
+def _report_odd_tensors(plan: Plan) -> None:
+    """Names the first of each kind, since the others mostly follow from it."""
+    quantized = {*plan.stored, *(node.input(position) for node, position in plan.reads)}
+    dead = [t for t, seen in plan.observed.items() if t in quantized and seen.with_fills == (0, 0) and 0 not in t.shape]
+    with_nan = [tensor for tensor, seen in plan.observed.items() if seen.saw_nan]
+    for tensors, problem in (
+        (dead, "was a constant zero in every sample, so its range is a guess"),
+        (with_nan, "holds NaN in the float model, and those values were ignored"),
+    ):
+        if tensors:
+            names = ", ".join(repr(tensor.name) for tensor in tensors[1:4]) + ", ..." * (len(tensors) > 4)
+            plan.warnings.append(f"tensor {tensors[0].name!r} {problem}" + f" (likewise {names})" * bool(names))

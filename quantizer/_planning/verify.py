@@ -1,0 +1,143 @@
+"""Checks a quantized model against the specification, since LiteRT runs many wrong files in silence.
+
+It reads the graph alone, never the plan, so it judges files from any tool.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from quantizer._graph import Model, Node, Tensor
+from quantizer._numerics import DType, QParams
+from quantizer._ops import Constraint, Operator, Weights, definition_of
+from quantizer._ops.control import Passage, call_passages, variable_passages
+from quantizer._ops.conversions import CODE_TYPES, CONVERSIONS
+from quantizer._ops.integer import fused_activation
+from quantizer._planning.weights import BIAS_TYPES
+
+_TOLERANCE = 1e-5  # Relative, between scales that different tools derive in float32.
+_IGNORES_SCALES = ("NEG", "FLOOR_DIV", "FLOOR_MOD")
+_HYBRIDS = ("BATCH_MATMUL", "EMBEDDING_LOOKUP", "GATHER")  # They also take quantized constants among floats.
+
+
+class Violation(NamedTuple):
+    node: Node
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.message}"
+
+
+def verify(model: Model) -> list[Violation]:
+    violations = [Violation(node, message) for node in model.nodes() for message in _check_node(node)]
+    passages = [*variable_passages(model), *(passage for node in model.nodes() for passage in call_passages(node))]
+    return violations + [Violation(p.nodes[0], message) for p in passages for message in _check_passage(p)]
+
+
+def _check_node(node: Node) -> Iterator[str]:
+    invalid = [message for t in dict.fromkeys((*node.present_inputs, *node.outputs)) for message in _check_tensor(t)]
+    definition = definition_of(node)
+    if invalid:
+        yield from invalid
+    elif node.op in CONVERSIONS:
+        codes = [tensor for tensor in (node.input(0), node.output) if tensor.dtype.is_integer]
+        yield from (f"{tensor.name!r} has no scale" for tensor in codes if not tensor.is_quantized)
+    elif definition.constraint:
+        yield from _check_operator(node, definition)
+    elif node.op in _IGNORES_SCALES and node.output.is_quantized:
+        params = {tensor.qparams for tensor in (*node.present_inputs, node.output)}
+        if node.op != "NEG" or len(params) > 1 or any(node.output.params.zero_points):
+            yield "its integer kernel ignores the scales"
+    if node.op == "CONCATENATION" and node.options.get("fused_activation_function"):
+        yield "it has a fused activation, which runtimes ignore or refuse"
+
+
+def _check_tensor(tensor: Tensor) -> Iterator[str]:
+    params = tensor.qparams
+    if params is None or not tensor.dtype.is_integer:
+        return
+    if not all(0 < scale < np.inf for scale in params.scales):
+        yield f"{tensor.name!r} has a scale that is not finite and positive"
+    lowest, highest = tensor.dtype.limits
+    if not all(lowest <= zero_point <= highest for zero_point in params.zero_points):
+        yield f"{tensor.name!r} has a zero point outside {tensor.dtype}"
+    elif tensor.dtype.bits > 8 and any(params.zero_points):
+        yield f"{tensor.name!r} is {tensor.dtype}, so its zero point must be 0"
+    if params.is_per_axis and not tensor.is_constant and not (tensor.producer and tensor.producer.input(0).is_constant):
+        yield f"{tensor.name!r} is an activation, so it must have one scale"
+
+
+def _check_operator(node: Node, definition: Operator) -> Iterator[str]:
+    sources = [node.input(position) for position in definition.data_positions(node)]
+    results = [t for t in node.outputs if t.dtype is DType.FLOAT32 or t.dtype in CODE_TYPES][: 1 if node.op == "TOPK_V2" else None]
+    operands = [*sources, *results]
+    if not any(tensor.is_quantized for tensor in operands):
+        return
+    if all(tensor.is_constant for tensor in operands if tensor.is_quantized) and definition.name in _HYBRIDS:
+        return
+    if len({tensor.dtype for tensor in operands}) > 1:
+        yield f"its operands mix the types {', '.join(dict.fromkeys(str(tensor.dtype) for tensor in operands))}"
+        return
+    if bare := [tensor for tensor in operands if tensor.qparams is None]:
+        yield f"{bare[0].name!r} has no scale"
+        return
+    dtype = operands[0].dtype
+    if dtype is DType.INT16 and definition.versions.int16 is None:
+        yield "it has no int16 kernel"
+    if fused_activation(node) is None:
+        yield "integer kernels ignore its fused activation"
+
+    if any(tensor.params.is_per_axis for tensor in operands):
+        if not (sources[0].is_constant and definition.constraint is Constraint.TIED):
+            yield "its data operands must have one scale each"
+    elif definition.constraint is Constraint.TIED:
+        rescales = node.op == "CONCATENATION" and dtype is DType.UINT8
+        if not rescales and (other := next((t for t in operands if not _same(t.params, operands[0].params)), None)):
+            yield f"{operands[0].name!r} ({operands[0].qparams}) and {other.name!r} ({other.qparams}) must have the same parameters"
+    elif definition.constraint is Constraint.FIXED:
+        fixed = definition.fixed.get(DType.INT8 if dtype is DType.UINT8 else dtype)
+        if fixed and not _same(node.output.params, fixed, offset=128 * (dtype is DType.UINT8)):
+            yield f"its output ({node.output.qparams}) must have the fixed parameters ({fixed})"
+    elif definition.weights:
+        yield from _check_weights(node, definition.weights, sources[0].params)
+
+
+def _same(one: QParams, other: QParams, offset: int = 0) -> bool:
+    return abs(one.scale - other.scale) <= _TOLERANCE * other.scale and one.zero_point == other.zero_point + offset
+
+
+def _check_weights(node: Node, roles: Weights, source: QParams) -> Iterator[str]:
+    weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
+    if weights.qparams is None or not weights.dtype.is_integer:
+        yield f"its weights {weights.name!r} are not quantized"
+        return
+    params = weights.qparams
+    if source.dtype is DType.UINT8:
+        if params.is_per_axis:
+            yield "uint8 weights must have one scale"
+    elif any(params.zero_points):
+        yield f"its weights {weights.name!r} must have a zero point of 0"
+    elif weights.dtype is DType.INT8 and weights.is_constant and weights.value.min(initial=0) == -128:
+        yield f"its weights {weights.name!r} must lie in -127..127"
+    if params.is_per_axis and params.axis != roles.channel_axis:
+        yield f"its weight scales must be on axis {roles.channel_axis}, not {params.axis}"
+    elif bias is None:
+        if roles.needs_bias:
+            yield "its integer kernel needs a bias"
+    elif bias.dtype not in (BIAS_TYPES.get(source.dtype), DType.INT32) or bias.qparams is None:
+        yield f"its bias {bias.name!r} must be a quantized {BIAS_TYPES.get(source.dtype, DType.INT32)}"
+    elif len(bias.qparams.scales) != len(params.scales) or not np.allclose(
+        bias.qparams.scales, source.scale * np.array(params.scales), rtol=_TOLERANCE, atol=0
+    ):
+        yield f"the scale of its bias {bias.name!r} must be the input's times the weights'"
+    elif bias.is_constant and np.abs(bias.value.astype(np.float64)).max(initial=0) >= bias.dtype.limits[1]:
+        yield f"its bias {bias.name!r} is clipped at the limit of {bias.dtype}"
+
+
+def _check_passage(passage: Passage) -> Iterator[str]:
+    first, *others = [*passage.departures, *passage.arrivals]
+    for other in others:
+        if first.dtype is not other.dtype or (first.is_quantized and first.qparams != other.qparams):
+            yield f"{first.name!r} and {other.name!r} carry the same value, so type and parameters must agree"
+            return

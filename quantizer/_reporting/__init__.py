@@ -1,0 +1,7 @@
+"""What the commands and the API tell their user."""
+
+from quantizer._reporting.inspection import Inspection, inspect_model
+from quantizer._reporting.report import FallbackOperator, OutputFidelity, Report
+from quantizer._reporting.text import printable
+
+__all__ = ["FallbackOperator", "Inspection", "OutputFidelity", "Report", "inspect_model", "printable"]
