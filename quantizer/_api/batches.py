@@ -73,7 +73,9 @@ def time_runs(runtime: Runtime, signature: str | None) -> Timing:
 
 def _random_input(tensor: Tensor, generator: np.random.Generator) -> Array:
     if tensor.is_quantized:
-        return np.asarray(generator.integers(*tensor.dtype.limits, tensor.shape, tensor.dtype.numpy, endpoint=True))
+        return np.asarray(
+            generator.integers(*tensor.dtype.limits, tensor.shape, tensor.dtype.numpy, endpoint=True)
+        )
     if tensor.dtype.numpy.kind == "f":
         return generator.random(tensor.shape).astype(tensor.dtype.numpy)
     return np.zeros(tensor.shape, tensor.dtype.numpy)  # Integers are often indices, and 0 is a safe one.

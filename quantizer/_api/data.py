@@ -1,6 +1,7 @@
 """Opening a source of samples for a model."""
 
 import sys
+import time
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from numpy.typing import ArrayLike
 from quantizer._data import Normalizer, Sample, SampleStream
 from quantizer._formats import input_normalizations
 from quantizer._graph import EntryPoint, Model, entry_points
+from quantizer._text import counted
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 def open_samples(
@@ -22,23 +26,31 @@ def open_samples(
     skip_nonfinite: bool = False,
 ) -> SampleStream:
     inputs = model.graphs[0].inputs
-    stated = {inputs[at]: normalization for at, normalization in input_normalizations(model).items() if at < len(inputs)}
+    stated = {
+        inputs[at]: normalization
+        for at, normalization in input_normalizations(model).items()
+        if at < len(inputs)
+    }
     normalizer = Normalizer(mean, std, stated)
-    return SampleStream(source, entries or entry_points(model), normalizer, limit, skip_nonfinite=skip_nonfinite)
+    return SampleStream(
+        source, entries or entry_points(model), normalizer, limit, skip_nonfinite=skip_nonfinite
+    )
 
 
 def with_progress(stream: SampleStream, title: str, *, shown: bool) -> Generator[Sample, None, None]:
-    if not shown:
-        yield from stream
-        return
+    """A bar on a terminal. A log gets a line now and then, and none if the data is refused at once."""
     from tqdm import tqdm
 
-    samples = iter(stream)
-    sample = next(samples, None)  # Data that cannot be used fails here, before any bar is drawn.
-    # A log file gets a line now and then, and not one for every redraw.
-    is_terminal = sys.stderr.isatty()
-    with tqdm(desc=title, total=stream.expected, unit=" samples", mininterval=0.1 if is_terminal else 10, leave=not is_terminal) as bar:
-        while sample:
+    is_logged = shown and not sys.stderr.isatty()
+    done, last_line = 0, time.monotonic()
+    with tqdm(desc=title, unit=" samples", leave=False, disable=is_logged or not shown) as bar:
+        for sample in stream:
             yield sample
+            done += sample.count
+            bar.total = stream.expected
             bar.update(sample.count)
-            sample = next(samples, None)
+            if is_logged and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+                print(f"{title}: {done} of {stream.expected or '?'} samples", file=sys.stderr)
+                last_line = time.monotonic()
+    if is_logged:
+        print(f"{title}: {counted(done, 'sample')} done", file=sys.stderr)

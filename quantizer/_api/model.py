@@ -41,7 +41,9 @@ def load(model: ModelSource) -> Model:
     if isinstance(model, bytes | bytearray | memoryview):
         return Model(bytes(model))
     if not isinstance(model, str | os.PathLike):
-        raise ModelError(f"a model comes as a path or as the bytes of a .tflite file, not as {type(model).__name__}")
+        raise ModelError(
+            f"a model comes as a path or as the bytes of a .tflite file, not as {type(model).__name__}"
+        )
     try:
         content = Path(model).read_bytes()
     except OSError as error:

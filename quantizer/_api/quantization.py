@@ -23,9 +23,20 @@ from quantizer._ops.conversions import CONVERSIONS
 from quantizer._passes import clean_up, prepare_for_quantizing
 from quantizer._passes.driver import run_passes
 from quantizer._passes.legalization import split_concatenation_activations
-from quantizer._planning import FALLBACKS, GRANULARITIES, IO_TYPES, Plan, Settings, cut_masks, materialize, solve, verify
+from quantizer._planning import (
+    FALLBACKS,
+    GRANULARITIES,
+    IO_TYPES,
+    Plan,
+    Settings,
+    cut_masks,
+    materialize,
+    solve,
+    verify,
+)
 from quantizer._planning.precision import computes_in_float
 from quantizer._reporting import FallbackOperator, OutputFidelity, Report
+from quantizer._text import counted
 
 POOR_SQNR_DB = 15.0
 
@@ -82,12 +93,16 @@ def quantize(
         ("output_type", output_type, IO_TYPES),
     ):
         check_choice(option, value, tuple(choices))
-    settings = Settings(FALLBACKS[fallback], granularity == "channel", IO_TYPES[input_type], IO_TYPES[output_type])
+    settings = Settings(
+        FALLBACKS[fallback], granularity == "channel", IO_TYPES[input_type], IO_TYPES[output_type]
+    )
 
     loaded = load(model)
     _refuse_if_quantized(loaded._graphs)
     if calib is None:
-        raise DataError("int8 needs calibration data: give some typical inputs with --calib (calib= in Python)")
+        raise DataError(
+            "int8 needs calibration data: give some typical inputs with --calib (calib= in Python)"
+        )
     stream = open_samples(loaded._graphs, calib, mean, std, samples, skip_nonfinite=True)
 
     graphs = loaded._editable()
@@ -107,13 +122,16 @@ def quantize(
 
     content = write_model(graphs)
     measured = measure_sqnr(reference, (read_model(content), content), keeper.samples)
-    outputs = [OutputFidelity(name=name, signature=key, sqnr_db=round(db, 2)) for (key, name), db in measured.items()]
+    outputs = [
+        OutputFidelity(name=name, signature=key, sqnr_db=round(db, 2)) for (key, name), db in measured.items()
+    ]
     types = {node: _type_of(node) for node in graphs.nodes()}
     counts = Counter(types.values())
     report = Report(
         scheme=scheme,
         ranges=ranges,
         samples=keeper.seen,
+        ignored_files=stream.ignored_files,
         normalization=stream.normalizer.used,
         float_bytes=len(loaded._content),
         quantized_bytes=len(content),
@@ -161,7 +179,7 @@ def _type_of(node: _graph.Node) -> str | None:
 def _data_warnings(stream: SampleStream) -> Iterable[str]:
     for name, labels in stream.nonfinite.items():
         listed = ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)
-        yield f"skipped {len(labels)} samples in which input {name!r} holds NaN or infinity: {listed}"
+        yield f"skipped {counted(len(labels), 'sample')} in which input {name!r} holds NaN or infinity: {listed}"
 
 
 def _fidelity_warnings(outputs: Iterable[OutputFidelity]) -> Iterable[str]:

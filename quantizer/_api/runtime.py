@@ -75,7 +75,9 @@ class Runtime:
         Quantized inputs and outputs are codes, as in LiteRT. Variables keep their state between calls.
         """
         entry = self._entry(signature)
-        arrays = [_checked(value, port) for value, port in zip(_in_order(inputs, entry), entry.inputs, strict=True)]
+        arrays = [
+            _checked(value, port) for value, port in zip(_in_order(inputs, entry), entry.inputs, strict=True)
+        ]
         results = self._engine.run(entry, arrays)
         outputs = _Outputs((port.name, result) for port, result in zip(entry.outputs, results, strict=True))
         outputs.aliases = {port.tensor.name: port.name for port in entry.outputs}
@@ -89,7 +91,9 @@ class Runtime:
         raise OptionError(f"the model has no signature {signature!r}; it has {keys or 'none'}")
 
 
-def _in_order(inputs: Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array, entry: EntryPoint) -> list[ArrayLike]:
+def _in_order(
+    inputs: Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array, entry: EntryPoint
+) -> list[ArrayLike]:
     values: list[ArrayLike]
     if isinstance(inputs, Mapping):
         values = [inputs[name] for port in entry.inputs if (name := port.name_in(inputs)) is not None]
@@ -101,13 +105,17 @@ def _in_order(inputs: Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array, ent
         if len(values) == len(entry.inputs):
             return values
         given = f"{len(values)} arrays"
-    raise DataError(f"the model takes {', '.join(repr(port.name) for port in entry.inputs)}, but got {given or 'nothing'}")
+    raise DataError(
+        f"the model takes {', '.join(repr(port.name) for port in entry.inputs)}, but got {given or 'nothing'}"
+    )
 
 
 def _checked(value: ArrayLike, port: Port) -> Array:
     array, tensor = np.asarray(value), port.tensor
     if array.shape != tensor.shape and not port.accepts(array.shape):
-        raise DataError(f"input {port.name!r} takes the shape {list(tensor.dimensions)}, not {list(array.shape)}")
+        raise DataError(
+            f"input {port.name!r} takes the shape {list(tensor.dimensions)}, not {list(array.shape)}"
+        )
     if array.dtype == tensor.dtype.numpy or not tensor.dtype.has_numpy:
         return array
     if array.dtype.kind in "biuf" and tensor.dtype.numpy.kind == "f":

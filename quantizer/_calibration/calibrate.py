@@ -20,7 +20,9 @@ def calibrate(model: Model, samples: Iterable[Sample], method: str) -> dict[Tens
         if tensor.dtype is DType.FLOAT32 and not tensor.is_constant
     }
     executor = Executor(
-        model, [LiteRTBackend(forgetful=True)], {tensor: observer.observe for tensor, observer in observers.items()}
+        model,
+        [LiteRTBackend(forgetful=True)],
+        {tensor: observer.observe for tensor, observer in observers.items()},
     )
     entries = {entry.key: entry for entry in entry_points(model)}
     for sample in samples:

@@ -8,17 +8,19 @@ import click
 from quantizer._cli import options
 from quantizer._cli.output import say_result
 from quantizer._files import write_atomically
+from quantizer._text import size_text, table
 
 
 @options.action(
-    click.option("-o", "--output", type=options.PATH, metavar="OUT", help="[default: MODEL.optimized.tflite]"),
+    click.option(
+        "-o", "--output", type=options.PATH, metavar="OUT", help="[default: MODEL.optimized.tflite]"
+    ),
     epilog="Example: quantize optimize model.tflite -o lean.tflite",
 )
 def optimize(model: Path, output: Path | None, as_json: bool) -> None:
     """Simplify the graph of MODEL without quantizing it. Compressed weights stay compressed."""
     from quantizer._api.model import load
     from quantizer._api.optimization import optimize_model
-    from quantizer._reporting.text import size_text, table
 
     before = load(model)
     after = optimize_model(before)

@@ -30,13 +30,17 @@ def action(*options: Decorator, epilog: str) -> Callable[[Callable[..., Any]], c
         click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error."),
     )
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
-    return lambda function: click.command(epilog=epilog, context_settings=settings, no_args_is_help=True)(decorate(function))
+    return lambda function: click.command(epilog=epilog, context_settings=settings, no_args_is_help=True)(
+        decorate(function)
+    )
 
 
 def choice(flag: str, values: str, description: str, *, has_default: bool = True) -> Decorator:
     """The first of the values is the default."""
     names = values.split()
-    return click.option(flag, type=click.Choice(names), default=names[0] if has_default else None, help=description)
+    return click.option(
+        flag, type=click.Choice(names), default=names[0] if has_default else None, help=description
+    )
 
 
 def _numbers(text: str) -> list[float]:
@@ -54,7 +58,9 @@ data = _all(
 
 device = _all(
     choice("--device", "cpu reference litert", "Generated kernels, NumPy kernels, or LiteRT with XNNPACK."),
-    click.option("--threads", type=click.IntRange(min=1), default=1, metavar="N", help="For what LiteRT runs."),
+    click.option(
+        "--threads", type=click.IntRange(min=1), default=1, metavar="N", help="For what LiteRT runs."
+    ),
     click.option("--strict", is_flag=True, help="Fail rather than hand an operator to LiteRT."),
     click.option("--signature", metavar="KEY", help="The signature to run.  [default: the first]"),
 )

@@ -4,10 +4,10 @@ import json
 import sys
 from typing import Any, TextIO
 
+from quantizer._text import printable
+
 
 def _write(text: str, stream: TextIO) -> None:
-    from quantizer._reporting.text import printable
-
     encoding = stream.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 

@@ -13,15 +13,24 @@ _IO_TYPES = "float32 int8 uint8 int16"
 
 
 @options.action(
-    click.option("--calib", type=options.PATH, metavar="DATA", help="A folder of images or arrays, or a .npy or .npz file."),
+    click.option(
+        "--calib",
+        type=options.PATH,
+        metavar="DATA",
+        help="A folder of images or arrays, or a .npy or .npz file.",
+    ),
     click.option("-o", "--output", type=options.PATH, metavar="OUT", help="[default: MODEL.int8.tflite]"),
     options.data,
     options.choice("--io-type", _IO_TYPES, "The type of the inputs and outputs."),
     options.choice("--input-type", _IO_TYPES, "For the inputs alone.", has_default=False),
     options.choice("--output-type", _IO_TYPES, "For the outputs alone.", has_default=False),
-    options.choice("--ranges", "minmax percentile sample-percentile moving-average", "How ranges are chosen."),
+    options.choice(
+        "--ranges", "minmax percentile sample-percentile moving-average", "How ranges are chosen."
+    ),
     options.choice("--granularity", "channel layer", "One weight scale for each of these."),
-    options.choice("--fallback", "float int16 none", "The most that a sensitive or unsupported region may get."),
+    options.choice(
+        "--fallback", "float int16 none", "The most that a sensitive or unsupported region may get."
+    ),
     options.choice("--effort", "fast", "Ranges, propagation and repairs."),
     options.choice("--scheme", "int8", "The quantization scheme."),
     options.choice("--target", "litert", "What will run the file."),
@@ -51,7 +60,9 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     result.save(output)
 
     report = result.report
-    say_result(f"{summary(report)}\nWrote {output}", {**report.to_dict(), "file": str(output)}, as_json=as_json)
+    say_result(
+        f"{summary(report)}\nWrote {output}", {**report.to_dict(), "file": str(output)}, as_json=as_json
+    )
     if as_json:
         for normalization in report.normalization:
             say_aside(f"Normalization: {normalization}")

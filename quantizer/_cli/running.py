@@ -12,14 +12,19 @@ import click
 from quantizer._cli import options
 from quantizer._cli.output import say_aside, say_result
 from quantizer._files import check_destination, write_atomically
+from quantizer._text import shorten, table
 
 if TYPE_CHECKING:
     from quantizer._api.runtime import Runtime
 
 
 @options.action(
-    click.option("--data", type=options.PATH, required=True, metavar="DATA", help="Images, or .npy or .npz files."),
-    click.option("-o", "--output", type=options.PATH, metavar="OUT.npz", help="Save one array for each output."),
+    click.option(
+        "--data", type=options.PATH, required=True, metavar="DATA", help="Images, or .npy or .npz files."
+    ),
+    click.option(
+        "-o", "--output", type=options.PATH, metavar="OUT.npz", help="Save one array for each output."
+    ),
     options.data,
     options.device,
     epilog="Example: quantize run model.int8.tflite --data images/ -o outputs.npz",
@@ -40,7 +45,6 @@ def run(
     from quantizer._api.data import open_samples
     from quantizer._api.model import load
     from quantizer._api.runtime import Runtime
-    from quantizer._reporting.text import shorten, table
 
     loaded = load(model)
     runtime = Runtime(loaded, **device)
@@ -53,12 +57,18 @@ def run(
 
     rows = [("Samples", str(count)), *(("Normalization", line) for line in stream.normalizer.used)]
     for name, array in arrays.items():
-        values = f", from {array.min():.4g} to {array.max():.4g}" if array.size and array.dtype.kind in "iuf" else ""
+        values = (
+            f", from {array.min():.4g} to {array.max():.4g}"
+            if array.size and array.dtype.kind in "iuf"
+            else ""
+        )
         rows.append(("Output", f"{shorten(name)}  {array.dtype}{list(array.shape)}{values}"))
     fields = {
         "samples": count,
         "normalization": stream.normalizer.used,
-        "outputs": [{"name": name, "type": str(a.dtype), "shape": list(a.shape)} for name, a in arrays.items()],
+        "outputs": [
+            {"name": name, "type": str(a.dtype), "shape": list(a.shape)} for name, a in arrays.items()
+        ],
         "file": output and str(output),
     }
     lines = [*table([*rows, _kernel_row(runtime)]), *([f"Wrote {output}"] if output else [])]
@@ -70,7 +80,6 @@ def bench(model: Path, signature: str | None, as_json: bool, **device: Any) -> N
     """Time one inference of MODEL on random input."""
     from quantizer._api.batches import time_runs
     from quantizer._api.runtime import Runtime
-    from quantizer._reporting.text import table
 
     runtime = Runtime(model, **device)
     timing = time_runs(runtime, signature)
@@ -91,6 +100,8 @@ def _finish(runtime: Runtime, device: str, lines: list[str], fields: dict[str, A
     placements = runtime.placements
     fields = {**fields, "device": device, "operators": list(map(asdict, placements))}
     say_result("\n".join(lines), fields, as_json=as_json)
-    handed_over = Counter((p.operator, p.reason) for p in placements if p.backend == "litert" and device != "litert")
+    handed_over = Counter(
+        (p.operator, p.reason) for p in placements if p.backend == "litert" and device != "litert"
+    )
     for (operator, reason), count in handed_over.items():
         say_aside(f"note: LiteRT ran {count} {operator}: {reason}")

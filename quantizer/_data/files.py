@@ -74,5 +74,9 @@ def load_arrays(path: Path) -> Array | dict[str, Array]:
         raise DataError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         holds_objects = "object" in str(error).lower() and "pickled (object) data" not in str(error)
-        cause = "it holds Python objects, which are never unpickled" if holds_objects else "it is not a valid NumPy file"
+        cause = (
+            "it holds Python objects, which are never unpickled"
+            if holds_objects
+            else "it is not a valid NumPy file"
+        )
         raise DataError(f"cannot read {path}: {cause}") from error

@@ -39,7 +39,9 @@ def _names_for(names: list[str], ports: Sequence[Port]) -> list[str]:
         candidates = [name for name in names if name not in LABEL_NAMES]
         found = ["x" if "x" in names else candidates[0] if len(candidates) == 1 else None]
     if missing := [port for port, name in zip(ports, found, strict=True) if name is None]:
-        raise DataError(f"no array is named after the input {_listed(missing)}; found {', '.join(map(repr, names)) or 'none'}")
+        raise DataError(
+            f"no array is named after the input {_listed(missing)}; found {', '.join(map(repr, names)) or 'none'}"
+        )
     return [name for name in found if name is not None]
 
 

@@ -20,7 +20,9 @@ def _layout(port: Port) -> tuple[int, int, int, bool]:
             return height, width, channels, True
         case (-1, height, width):
             return height, width, 1, True
-    raise DataError(f"input {port.name!r} has shape {list(port.tensor.dimensions)}, which is not that of an image")
+    raise DataError(
+        f"input {port.name!r} has shape {list(port.tensor.dimensions)}, which is not that of an image"
+    )
 
 
 def load_image(path: Path, port: Port) -> tuple[Array, int]:

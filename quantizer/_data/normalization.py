@@ -47,7 +47,9 @@ class Normalizer:
         elif values.dtype == tensor.dtype.numpy:
             return values
         with np.errstate(over="ignore"):
-            return tensor.params.quantize(values) if tensor.is_quantized else values.astype(tensor.dtype.numpy)
+            return (
+                tensor.params.quantize(values) if tensor.is_quantized else values.astype(tensor.dtype.numpy)
+            )
 
     def _choose(self, tensor: Tensor, is_image: bool) -> MeanAndStd | None:
         choice: MeanAndStd
@@ -71,7 +73,9 @@ def _along(axis: int, numbers: Sequence[float], values: Array) -> Array:
     if values.ndim > 3 and values.shape[axis] != len(numbers) == values.shape[-3]:
         axis = -3  # Channels first.
     if values.ndim == 0 or values.shape[axis] != len(numbers):
-        raise DataError(f"mean or std has {len(numbers)} values, which does not fit the shape {list(values.shape)}")
+        raise DataError(
+            f"mean or std has {len(numbers)} values, which does not fit the shape {list(values.shape)}"
+        )
     return np.array(numbers, np.float32).reshape(-1, *[1] * (-1 - axis))
 
 

@@ -139,16 +139,22 @@ class SampleStream:
         """Each sample's label and raw arrays, and for an image the axis of its channels."""
         if isinstance(content, Path):
             if len(entry.inputs) != 1:
-                raise DataError(f"an image cannot feed a model with {len(entry.inputs)} inputs: use an .npz file")
+                raise DataError(
+                    f"an image cannot feed a model with {len(entry.inputs)} inputs: use an .npz file"
+                )
             pixels, channel_axis = load_image(content, entry.inputs[0])
             return [(record.label, [pixels])], channel_axis
         arrays = bind(content, entry.inputs)
         count = self._sample_count = count_samples(arrays, entry.inputs, prefer_stack=record.is_stack)
         if count is None:
             return [(record.label, arrays)], None
-        return ((f"sample {row} of {record.label}", [array[row] for array in arrays]) for row in range(count)), None
+        return (
+            (f"sample {row} of {record.label}", [array[row] for array in arrays]) for row in range(count)
+        ), None
 
-    def _prepare(self, label: str, entry: EntryPoint, raw: list[Array], channel_axis: int | None) -> Sample | None:
+    def _prepare(
+        self, label: str, entry: EntryPoint, raw: list[Array], channel_axis: int | None
+    ) -> Sample | None:
         arrays = []
         for values, port in zip(raw, entry.inputs, strict=True):
             shape = fitted_shape(values.shape, port)
@@ -190,4 +196,6 @@ def _as_batch(samples: list[Sample]) -> Sample:
     if size == 1:
         return first
     stacks = [np.concatenate(column) for column in zip(*(sample.arrays for sample in samples), strict=True)]
-    return Sample(first.label, first.entry, [np.resize(s, (size, *s.shape[1:])) for s in stacks], True, len(samples))
+    return Sample(
+        first.label, first.entry, [np.resize(s, (size, *s.shape[1:])) for s in stacks], True, len(samples)
+    )

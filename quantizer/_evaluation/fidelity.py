@@ -61,7 +61,9 @@ def measure_sqnr(
     }
     measured = set()
     for sample in samples:
-        for port, wanted, got in zip(sample.entry.outputs, expected.run(sample), actual.run(sample), strict=True):
+        for port, wanted, got in zip(
+            sample.entry.outputs, expected.run(sample), actual.run(sample), strict=True
+        ):
             if wanted.dtype.kind == "f":
                 sums[sample.entry.key, port.name] += _energies(wanted, got)
                 measured.add((sample.entry.key, port.name))
@@ -92,10 +94,17 @@ class _Runner:
 
     def run(self, sample: Sample) -> list[Array]:
         entry = self._entries[sample.entry.key]
-        inputs = [_encoded(array, port.tensor) for array, port in zip(sample.arrays, entry.inputs, strict=True)]
+        inputs = [
+            _encoded(array, port.tensor) for array, port in zip(sample.arrays, entry.inputs, strict=True)
+        ]
         outputs = zip(self._engine.run(entry, inputs), entry.outputs, strict=True)
-        return [port.tensor.params.dequantize(array) if port.tensor.is_quantized else array for array, port in outputs]
+        return [
+            port.tensor.params.dequantize(array) if port.tensor.is_quantized else array
+            for array, port in outputs
+        ]
 
 
 def _encoded(array: Array, tensor: Tensor) -> Array:
-    return tensor.params.quantize(array) if tensor.is_quantized and array.dtype == DType.FLOAT32.numpy else array
+    return (
+        tensor.params.quantize(array) if tensor.is_quantized and array.dtype == DType.FLOAT32.numpy else array
+    )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from quantizer._errors import ModelError
 from quantizer._graph.marks import Mark
 from quantizer._graph.tensor import Tensor
+from quantizer._text import shorten
 
 if TYPE_CHECKING:
     from quantizer._graph.graph import Graph
@@ -64,7 +65,7 @@ class Node:
         return self.bodies[option][0]
 
     def __repr__(self) -> str:
-        return f"{self.op} {self.name!r}" if self.outputs else self.op
+        return f"{self.op} '{shorten(self.name, 60)}'" if self.outputs else self.op
 
 
 def tensors_of(nodes: Iterable[Node]) -> Iterator[Tensor]:

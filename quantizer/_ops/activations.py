@@ -9,17 +9,22 @@ from quantizer._graph import Node
 from quantizer._numerics import Array, DType, QParams, Range, round_half_away
 from quantizer._numerics.fixed_point import Multiplier, rounding_shift_right
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, same_shape
-from quantizer._ops.integer import Activation, centred, code_bounds, int8_params, tabulated, to_codes
+from quantizer._ops.integer import Activation, centred, code_bounds, int8_params, scale_precision, tabulated, to_codes
 
-UNIT_INTERVAL = {DType.INT8: QParams.of(DType.INT8, 2**-8, -128), DType.INT16: QParams.of(DType.INT16, 2**-15)}
-SIGNED_UNIT_INTERVAL = {DType.INT8: QParams.of(DType.INT8, 2**-7), DType.INT16: QParams.of(DType.INT16, 2**-15)}
+UNIT_INTERVAL = {
+    DType.INT8: QParams.of(DType.INT8, 2**-8, -128),
+    DType.INT16: QParams.of(DType.INT16, 2**-15),
+}
+SIGNED_UNIT_INTERVAL = {
+    DType.INT8: QParams.of(DType.INT8, 2**-7),
+    DType.INT16: QParams.of(DType.INT16, 2**-15),
+}
 
 Kernel = Callable[[Node], Compute]
 
 
 def _ratio(numerator: float, denominator: float) -> Multiplier:
-    """These kernels divide their scales in float32."""
-    return Multiplier.of(np.float32(numerator) / np.float32(denominator))
+    return Multiplier.of(scale_precision()(numerator) / denominator)
 
 
 def _clamp(bounds: Range) -> Kernel:
@@ -144,7 +149,9 @@ OPERATORS = [
     _curve("GELU", Versions(2, runtimes={2: "2.9.0"}), _gelu),
     _curve("LOG", Versions(2, 2, runtimes={2: "2.15.0"})),
     Operator("SQRT", Constraint.FREE, Versions(2, 2, runtimes={2: "2.21.0"}), refuses_negatives=True),
-    Operator("RSQRT", Constraint.FREE, Versions(2, 3, runtimes={2: "2.5.0", 3: "2.15.0"}), refuses_negatives=True),
+    Operator(
+        "RSQRT", Constraint.FREE, Versions(2, 3, runtimes={2: "2.5.0", 3: "2.15.0"}), refuses_negatives=True
+    ),
     Operator("ELU", stays_float="the reference kernels lack its int8 form"),
     Operator("NEG", stays_float="its integer kernel ignores the scales"),
 ]

@@ -7,12 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import Array, DType, Shape
+from quantizer._numerics import Array, DType, QParams, Shape
 from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Constraint, Operator, Versions
 from quantizer._ops.integer import centred, int8_params, output_bounds, scale_precision, to_codes
 
 ADD_HEADROOM = 20
+
+COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+
+
+def is_comparable(params: QParams) -> bool:
+    """The comparison kernels round both sides to 1/256 whatever the scale, and go wrong from a scale of 1."""
+    return 1 / 1024 <= params.scale < 1
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,14 @@ class CommonScale:
     def of(cls, node: Node, headroom: int) -> "CommonScale":
         left, right, _ = int8_params(node.input(0), node.input(1), node.output)
         common = 2 * max(left.scale, right.scale)
-        return cls((Multiplier.of(left.scale / common), Multiplier.of(right.scale / common)), common / 2**headroom)
+        return cls(
+            (Multiplier.of(left.scale / common), Multiplier.of(right.scale / common)), common / 2**headroom
+        )
 
 
-def _on_common_scale(node: Node, headroom: int, combine: Callable[[Array, Array], Array], power: int) -> Compute:
+def _on_common_scale(
+    node: Node, headroom: int, combine: Callable[[Array, Array], Array], power: int
+) -> Compute:
     common, target, bounds = CommonScale.of(node, headroom), node.output.params, output_bounds(node)
     multiplier = Multiplier.of(common.scale**power / target.scale)
 
@@ -64,12 +75,14 @@ def _multiply(node: Node) -> Compute:
 
 def _prelu(node: Node) -> Compute:
     source, slope, target = int8_params(node.input(0), node.input(1), node.output)
-    scale_in, scale_slope, scale_out = np.array([source.scale, slope.scale, target.scale], np.float32)
-    positive, negative = Multiplier.of(scale_in / scale_out), Multiplier.of(scale_in * scale_slope / scale_out)
+    scale = scale_precision()(source.scale)
+    positive, negative = Multiplier.of(scale / target.scale), Multiplier.of(scale * slope.scale / target.scale)
 
     def compute(codes: Array, slopes: Array) -> Array:
         x = centred(codes, source)
-        return to_codes(np.where(x >= 0, positive.apply(x), negative.apply(x * centred(slopes, slope))), target)
+        return to_codes(
+            np.where(x >= 0, positive.apply(x), negative.apply(x * centred(slopes, slope))), target
+        )
 
     return compute
 
@@ -126,7 +139,7 @@ OPERATORS = [
         lambda scales: max(scales) ** 2,
     ),
     _binary("PRELU", Versions(), _prelu, lambda scales: scales[0]),
-    *map(_comparison, ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")),
+    *map(_comparison, COMPARISONS),
     Operator("DIV", stays_float="its int8 kernel can be off by half the range"),
     Operator("FLOOR_DIV", stays_float="its integer kernel ignores the scales"),
     Operator("FLOOR_MOD", stays_float="its integer kernel ignores the scales"),

@@ -40,9 +40,13 @@ def call_passages(node: Node) -> Iterator[Passage]:
     bodies, first = list(node.called_graphs()), int(node.op == "IF")
     returning = [node.body("body_subgraph_index")] if node.op == "WHILE" else bodies
     count = len(node.inputs) - first
-    fits = all(len(body.inputs) == count for body in bodies) and (node.op != "WHILE" or len(node.outputs) == count)
+    fits = all(len(body.inputs) == count for body in bodies) and (
+        node.op != "WHILE" or len(node.outputs) == count
+    )
     if not (bodies and fits and all(len(body.outputs) == len(node.outputs) for body in returning)):
-        raise ModelError(f"{node} and the subgraphs that it calls differ in their number of inputs or outputs")
+        raise ModelError(
+            f"{node} and the subgraphs that it calls differ in their number of inputs or outputs"
+        )
 
     for position in range(count):
         arrivals, read = [body.inputs[position] for body in bodies], Use(node, first + position)

@@ -43,7 +43,9 @@ OPERATORS = [
         Versions(2, 2, by_feature=_strided_slice_version, runtimes={4: "2.2.0", 6: "2.6.0", 8: "2.14.0"}),
     ),
     Operator(
-        "GATHER", Constraint.TIED, Versions(2, 4, by_feature=_gather_version, runtimes={4: "2.4.0", 5: "2.5.0"})
+        "GATHER",
+        Constraint.TIED,
+        Versions(2, 4, by_feature=_gather_version, runtimes={4: "2.4.0", 5: "2.5.0"}),
     ),
     Operator("GATHER_ND", Constraint.TIED, Versions(1, 3, runtimes={3: "2.5.0"})),
     Operator("EMBEDDING_LOOKUP", Constraint.TIED, data=(1,)),

@@ -65,7 +65,7 @@ def code_bounds(params: QParams, bounds: Range) -> tuple[int, int]:
 
 @cache
 def scale_precision() -> type[np.float32 | np.float64]:
-    """LiteRT 2.4 began to combine some kernels' scales in float64. We follow the installed release."""
+    """LiteRT 2.4 began to combine scales in float64 in every kernel. We follow the installed release."""
     release = tuple(map(int, metadata.version("ai-edge-litert").split(".")[:2]))
     return np.float64 if release >= (2, 4) else np.float32
 

@@ -74,7 +74,9 @@ _POOL_VERSIONS = Versions(2, 3, runtimes={3: "2.3.0"})
 
 OPERATORS = [
     Operator("MAX_POOL_2D", Constraint.TIED, _POOL_VERSIONS, _max_pool, _pool_shape),
-    Operator("AVERAGE_POOL_2D", Constraint.TIED, _POOL_VERSIONS, _average_pool, _pool_shape, mixes_values=True),
+    Operator(
+        "AVERAGE_POOL_2D", Constraint.TIED, _POOL_VERSIONS, _average_pool, _pool_shape, mixes_values=True
+    ),
     Operator(
         "RESIZE_BILINEAR",
         Constraint.TIED,

@@ -42,7 +42,9 @@ def _sum(node: Node) -> Compute:
     """As tflite-micro computes it. LiteRT's reference kernel returns a constant."""
     source, target = int8_params(node.input(0), node.output)
     multiplier = Multiplier.of(source.scale / target.scale)
-    return lambda codes, axes: to_codes(multiplier.apply(_reduce(node, np.sum, centred(codes, source), axes)), target)
+    return lambda codes, axes: to_codes(
+        multiplier.apply(_reduce(node, np.sum, centred(codes, source), axes)), target
+    )
 
 
 def _extreme(name: str, function: Callable[..., Array]) -> Operator:
@@ -50,12 +52,23 @@ def _extreme(name: str, function: Callable[..., Array]) -> Operator:
         int8_params(node.input(0), node.output)
         return lambda codes, axes: _reduce(node, function, codes, axes)
 
-    return Operator(name, Constraint.TIED, Versions(2, 3, runtimes={3: "2.5.0"}), kernel, options_table=_OPTIONS)
+    return Operator(
+        name, Constraint.TIED, Versions(2, 3, runtimes={3: "2.5.0"}), kernel, options_table=_OPTIONS
+    )
 
 
 OPERATORS = [
-    Operator("MEAN", Constraint.FREE, Versions(2, 3, runtimes={3: "2.4.0"}), _mean, options_table=_OPTIONS, grain=max),
-    Operator("SUM", Constraint.FREE, Versions(2, runtimes={2: "1.15.0"}), _sum, options_table=_OPTIONS, grain=max),
+    Operator(
+        "MEAN",
+        Constraint.FREE,
+        Versions(2, 3, runtimes={3: "2.4.0"}),
+        _mean,
+        options_table=_OPTIONS,
+        grain=max,
+    ),
+    Operator(
+        "SUM", Constraint.FREE, Versions(2, runtimes={2: "1.15.0"}), _sum, options_table=_OPTIONS, grain=max
+    ),
     Operator("REDUCE_PROD", Constraint.FREE, Versions(2, 2, runtimes={2: "2.6.0"}), options_table=_OPTIONS),
     _extreme("REDUCE_MAX", np.max),
     _extreme("REDUCE_MIN", np.min),

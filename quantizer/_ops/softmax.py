@@ -39,7 +39,9 @@ def _softmax(node: Node) -> Compute:
         bits = np.frexp(total)[1].astype(np.int64)
         reciprocal = fixed.one_over_one_plus(((total << (62 - bits)) >> 30) - 2**31)
         shift = bits - (32 - SUM_INTEGER_BITS) + (31 - 8)
-        return to_codes(fixed.rounding_shift_right(fixed.doubling_high_multiply(reciprocal, exps), shift), target)
+        return to_codes(
+            fixed.rounding_shift_right(fixed.doubling_high_multiply(reciprocal, exps), shift), target
+        )
 
     return compute
 

@@ -10,7 +10,7 @@ from quantizer._graph import Node
 from quantizer._numerics import Array, DType, QParams, Shape, round_half_away
 from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, Weights
-from quantizer._ops.integer import centred, int8_params, output_bounds, to_codes
+from quantizer._ops.integer import centred, int8_params, output_bounds, scale_precision, to_codes
 from quantizer._ops.window import Window
 
 CONV_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2, needs_bias=True)
@@ -41,7 +41,10 @@ class Layer:
         if len(weights.shape) != rank or node.options.get("weights_format"):
             raise UnsupportedError("its weights have an unusual layout")
         channels, scales = weights.shape[roles.channel_axis], np.array(weights.qparams.scales)
-        if weights.qparams.is_per_axis and (weights.qparams.axis, scales.size) != (roles.channel_axis, channels):
+        if weights.qparams.is_per_axis and (weights.qparams.axis, scales.size) != (
+            roles.channel_axis,
+            channels,
+        ):
             raise UnsupportedError("its weight scales are not along the output channels")
         if not np.all((scales >= 0) & np.isfinite(scales)):
             raise UnsupportedError("its weight scales are invalid")
@@ -124,10 +127,15 @@ def _transposed_conv(node: Node) -> Compute:
         batch, height, width, channels = shape = tuple(output_shape.tolist())
         window = conv_window(node, shape)
         rows, columns = (
-            sweep._replace(size=max((steps - 1) * sweep.stride + sweep.reach, sweep.padded_size), is_padded=False)
+            sweep._replace(
+                size=max((steps - 1) * sweep.stride + sweep.reach, sweep.padded_size), is_padded=False
+            )
             for sweep, steps in zip((window.rows, window.columns), codes.shape[1:3], strict=True)
         )
-        sums, values = np.zeros((batch, rows.size, columns.size, channels)), _exact(centred(codes, layer.source))
+        sums, values = (
+            np.zeros((batch, rows.size, columns.size, channels)),
+            _exact(centred(codes, layer.source)),
+        )
         for row, column in np.ndindex(rows.taps, columns.taps):
             reached = sums[:, rows.tap(row), columns.tap(column)][:, : codes.shape[1], : codes.shape[2]]
             reached += values @ _exact(layer.weights[:, row, column]).T
@@ -165,13 +173,15 @@ def _dense(node: Node) -> Compute:
 
 def _batch_matmul(node: Node) -> Compute:
     left, right, target = int8_params(node.input(0), node.input(1), node.output)
-    multiplier = Multiplier.of(float(np.float32(left.scale) * np.float32(right.scale)) / target.scale)
+    multiplier = Multiplier.of(float(scale_precision()(left.scale) * right.scale) / target.scale)
 
     def operand(codes: Array, params: QParams, option: str) -> Array:
         values = _exact(centred(codes, params))
         return values.swapaxes(-1, -2) if node.options.get(option) else values
 
-    return lambda x, y: to_codes(multiplier.apply(operand(x, left, "adj_x") @ operand(y, right, "adj_y")), target)
+    return lambda x, y: to_codes(
+        multiplier.apply(operand(x, left, "adj_x") @ operand(y, right, "adj_y")), target
+    )
 
 
 def _conv_version(node: Node) -> int | None:

@@ -56,7 +56,9 @@ class Window:
         options = node.options
         is_padded = options.get("padding") == SAME_PADDING
         sweeps = [
-            Sweep(size, count, options.get(f"stride_{x}", 0), options.get(f"dilation_{x}_factor", 1), is_padded)
+            Sweep(
+                size, count, options.get(f"stride_{x}", 0), options.get(f"dilation_{x}_factor", 1), is_padded
+            )
             for size, count, x in zip(shape[1:3], taps, "hw", strict=True)
         ]
         if any(min(sweep.taps, sweep.stride, sweep.dilation) < 1 for sweep in sweeps):

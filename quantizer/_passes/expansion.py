@@ -50,7 +50,11 @@ def _expand_in_place(graph: Graph, node: Node) -> bool:
 
 
 def _expand_operands(graph: Graph, node: Node, expanded: dict[Tensor, Tensor]) -> bool:
-    if not node.outputs or node.output.dtype is not DType.FLOAT32 or node.options.get("quant_spec") is not None:
+    if (
+        not node.outputs
+        or node.output.dtype is not DType.FLOAT32
+        or node.options.get("quant_spec") is not None
+    ):
         return False
     changed = False
     for position, tensor in enumerate(node.inputs):

@@ -1,6 +1,6 @@
 """Constant folding.
 
-    constant -> op -> consumer    =>    constant' -> consumer
+constant -> op -> consumer    =>    constant' -> consumer
 """
 
 import math

@@ -33,7 +33,9 @@ def fuse_activations(graph: Graph) -> bool:
     """CONV_2D -> RELU    =>    CONV_2D(relu)"""
     changed = False
     for node in graph.nodes:
-        if node.op in Activation.__members__ and (layer := _bare_producer(graph, node.input(0), _TAKES_ACTIVATION)):
+        if node.op in Activation.__members__ and (
+            layer := _bare_producer(graph, node.input(0), _TAKES_ACTIVATION)
+        ):
             if layer.marks:  # Part of a dequantization, which must stay recognizable.
                 continue
             _set_activation(layer, Activation[node.op])
@@ -55,8 +57,13 @@ def fuse_constant_arithmetic(graph: Graph, shared: Container[Buffer]) -> bool:
             if layer is None or not is_plain_float(constant):
                 continue
             # A constant of higher rank adds axes of 1, and a RESHAPE has to take that over.
-            adds_axes, dimensions = len(constant.shape) > len(source.shape), shapes.as_reshape_operand(node.output)
-            if (adds_axes and dimensions is None) or not _fold_into(graph, layer, node.op, constant.value, shared):
+            adds_axes, dimensions = (
+                len(constant.shape) > len(source.shape),
+                shapes.as_reshape_operand(node.output),
+            )
+            if (adds_axes and dimensions is None) or not _fold_into(
+                graph, layer, node.op, constant.value, shared
+            ):
                 continue
             _set_activation(layer, node.options.get("fused_activation_function", 0))
             if adds_axes and dimensions is not None:
@@ -85,7 +92,9 @@ def _fold_into(graph: Graph, layer: Node, op: str, values: Array, shared: Contai
         if not is_plain_float(weights) or len(weights.uses) > 1 or weights.buffer in shared:
             return False
         factors = row.reshape(-1, *[1] * (len(weights.shape) - 1 - roles.channel_axis))
-        graph.set_input(layer, roles.position, Tensor.constant(weights.name, weights.value * factors, DType.FLOAT32))
+        graph.set_input(
+            layer, roles.position, Tensor.constant(weights.name, weights.value * factors, DType.FLOAT32)
+        )
         if bias is None:
             return True
     offsets = {"MUL": np.multiply, "ADD": np.add, "SUB": np.subtract}[op](offsets, row)

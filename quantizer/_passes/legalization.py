@@ -41,7 +41,9 @@ def add_missing_biases(graph: Graph) -> bool:
             continue
         if node.output.dtype is DType.FLOAT32:
             zeros = np.zeros(node.input(roles.position).shape[roles.channel_axis])
-            graph.set_input(node, roles.bias_position, Tensor.constant(f"{node.name}/bias", zeros, DType.FLOAT32))
+            graph.set_input(
+                node, roles.bias_position, Tensor.constant(f"{node.name}/bias", zeros, DType.FLOAT32)
+            )
             changed = True
     return changed
 

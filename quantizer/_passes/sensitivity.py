@@ -32,7 +32,9 @@ def find_sensitive(model: Model, extremes: Mapping[Tensor, Range] | None = None)
     return reasons
 
 
-def _upstream(tensor: Tensor, passes: Callable[[Node], bool], reach: int = _REACH) -> tuple[list[Node], list[Node]]:
+def _upstream(
+    tensor: Tensor, passes: Callable[[Node], bool], reach: int = _REACH
+) -> tuple[list[Node], list[Node]]:
     """The producers for which `passes` holds, nearest first, and those at which the walk stopped."""
     inside: dict[Node, None] = {}
     border: dict[Node, None] = {}
@@ -55,7 +57,9 @@ class _Finder:
         self._statistics: set[Tensor] = set()
         for node in graph.nodes:
             sources = self._variables(node)
-            if node.op in REDUCTIONS or (node.op in _CHEAP and sources and self._statistics.issuperset(sources)):
+            if node.op in REDUCTIONS or (
+                node.op in _CHEAP and sources and self._statistics.issuperset(sources)
+            ):
                 self._statistics.add(node.output)
 
     def regions(self) -> Iterator[tuple[str, list[Node]]]:
@@ -111,7 +115,9 @@ class _Finder:
 
         The factor differs by orders of magnitude between rows. Its product with the data does not.
         """
-        divides_data = seed.op == "DIV" and not (seed.input(0) in self._constants or seed.input(0) in self._statistics)
+        divides_data = seed.op == "DIV" and not (
+            seed.input(0) in self._constants or seed.input(0) in self._statistics
+        )
         if divides_data or seed.op == "LOG":
             return []
         factors, products, region = {seed.output}, set[Tensor](), []

@@ -7,7 +7,8 @@ from quantizer._numerics import DType
 from quantizer._passes.families import MOVEMENT
 from quantizer._planning.plan import Plan
 
-_FEWEST_CODES = 8  # A part with fewer is as good as lost.
+# A part with fewer steps than this is lost, which is worth an operator above int8, or just coarse.
+_LOST, _COARSE = 4, 16
 _SPLITS = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "GATHER", "GATHER_ND")
 
 
@@ -17,7 +18,11 @@ def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) 
     returned = {tensor for graph in model.graphs for tensor in graph.outputs}
     reasons: dict[Node, str] = {}
     for node in model.nodes():
-        if node.op not in ("CONCATENATION", "PACK") or node not in plan.types or not (parts := _lost_parts(node, plan)):
+        if (
+            node.op not in ("CONCATENATION", "PACK")
+            or node not in plan.types
+            or not _narrow_parts(node, plan, _COARSE)
+        ):
             continue
         region = _movers_from(node, plan)
         tensors = [tensor for member in region for tensor in member.outputs]
@@ -29,22 +34,27 @@ def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) 
         if not stays_apart:
             continue
         has_narrow_output = plan.settings.output_type.bits == 8 and not results.isdisjoint(tensors)
-        if has_narrow_output or plan.settings.fallback is DType.INT8:
+        parts = _narrow_parts(node, plan, _LOST)
+        if not parts:
+            plan.warnings += [
+                f"one int8 scale is coarse for {part}" for part in _narrow_parts(node, plan, _COARSE)
+            ]
+        elif has_narrow_output or plan.settings.fallback is DType.INT8:
             remedy = "a float32 or int16 output" if has_narrow_output else "a fallback of float or int16"
             plan.warnings += [f"one int8 scale destroys {part}; {remedy} would keep it" for part in parts]
         else:
             reasons |= dict.fromkeys(region, "it holds parts of very different ranges")
-            plan.repairs.append(f"kept {node} above int8, since one int8 scale would destroy {parts[0]}")
+            plan.repairs.append(f"kept a {node.op} above int8, since one scale would destroy {parts[0]}")
     return reasons
 
 
-def _lost_parts(node: Node, plan: Plan) -> list[str]:
+def _narrow_parts(node: Node, plan: Plan, steps: int) -> list[str]:
     step, axis = plan.range_of(node.output).width / 255, node.options.get("axis", 0)
     parts, start = [], 0
     for tensor in node.present_inputs:
         stop = start + (1 if node.op == "PACK" else tensor.shape[axis])
         width = plan.range_of(tensor).width
-        if not tensor.is_constant and 0 < width < _FEWEST_CODES * step:
+        if not tensor.is_constant and 0 < width < steps * step:
             parts.append(
                 f"the slice {start}:{stop} on axis {axis} of {node.name!r} "
                 f"({tensor.name!r}, left with {int(width / step) + 1} of 256 codes)"

@@ -65,14 +65,20 @@ class _MaskCutter:
 
     def _is_calibrated(self, node: Node) -> bool:
         floats = [t for t in (*node.present_inputs, *node.outputs) if t.dtype is DType.FLOAT32]
-        return bool(floats and node.outputs) and all(t.is_constant or t in self._plan.observed for t in floats)
+        return bool(floats and node.outputs) and all(
+            t.is_constant or t in self._plan.observed for t in floats
+        )
 
     def _source(self, tensor: Tensor) -> _Masked | None:
         if is_plain_float(tensor) and tensor.value.min(initial=0) <= -MASK_MAGNITUDE:
             return _Masked(-1, Range.of(tensor.value[tensor.value > -MASK_MAGNITUDE]))
         seen = self._plan.observed.get(tensor)
         # An additive mask that the caller passes in.
-        return _Masked(-1, _ZERO) if seen and seen.with_fills.low <= -MASK_MAGNITUDE and seen.extremes.high == 0 else None
+        return (
+            _Masked(-1, _ZERO)
+            if seen and seen.with_fills.low <= -MASK_MAGNITUDE and seen.extremes.high == 0
+            else None
+        )
 
     def _others(self, tensor: Tensor) -> Range | None:
         if tensor in self._masked:
@@ -109,14 +115,24 @@ class _MaskCutter:
         if not any(tensor in self._masked for tensor in node.present_inputs):
             return None
         if terms := self._terms(node):
-            spans = [span and _scaled(span, factor) for at, factor in terms for span in [self._others(node.input(at))]]
-            signs = {self._masked[t].sign * int(np.sign(f)) for at, f in terms if (t := node.input(at)) in self._masked}
+            spans = [
+                span and _scaled(span, factor)
+                for at, factor in terms
+                for span in [self._others(node.input(at))]
+            ]
+            signs = {
+                self._masked[t].sign * int(np.sign(f))
+                for at, f in terms
+                if (t := node.input(at)) in self._masked
+            }
             if len(signs) == 1 and all(spans):
                 return _Masked(signs.pop(), Range(*np.sum(spans, axis=0).tolist()))
         elif node.op in MOVEMENT and node.op not in ("MINIMUM", "REDUCE_MIN", "TOPK_V2"):
             sources = [node.input(position) for position in definition_of(node).data_positions(node)]
             signs = {self._masked[tensor].sign for tensor in sources if tensor in self._masked}
-            is_absorbed = node.op in _MAXIMA and self._plan.observed[node.output].with_fills.low > -MASK_MAGNITUDE
+            is_absorbed = (
+                node.op in _MAXIMA and self._plan.observed[node.output].with_fills.low > -MASK_MAGNITUDE
+            )
             if len(signs) == 1 and not is_absorbed:
                 return _Masked(signs.pop(), self._union(sources, with_zero=node.op == "PAD"))
         return None
@@ -141,9 +157,15 @@ class _MaskCutter:
         uses = [Use(node, at) for at, tensor in enumerate(node.inputs) if tensor in self._masked]
         if node.output not in self._masked:
             sources = [node.input(position) for position in definition_of(node).data_positions(node)]
-            others = self._union([tensor for tensor in sources if tensor.dtype is DType.FLOAT32]) if uses else None
+            others = (
+                self._union([tensor for tensor in sources if tensor.dtype is DType.FLOAT32]) if uses else None
+            )
             if others and (margin := _margin(node)) is not None:
-                self._limits |= {use: others.low - margin for use in uses if self._masked[node.input(use.position)].sign < 0}
+                self._limits |= {
+                    use: others.low - margin
+                    for use in uses
+                    if self._masked[node.input(use.position)].sign < 0
+                }
             return
         outputs = [tensor for tensor in node.outputs if tensor in self._masked]
         limits = [limit for tensor in outputs if (limit := self._limit_of(tensor)) is not None]
@@ -160,7 +182,11 @@ class _MaskCutter:
         elif terms := self._terms(node):
             for position, factor in terms:
                 # The other term may pull a masked value back up, by as much as it has to give.
-                rest = [_scaled(span, f) for at, f in terms if at != position and (span := self._others(node.input(at)))]
+                rest = [
+                    _scaled(span, f)
+                    for at, f in terms
+                    if at != position and (span := self._others(node.input(at)))
+                ]
                 pull = sum(span.high if self._masked[node.output].sign < 0 else span.low for span in rest)
                 self._limits[Use(node, position)] = (limit - pull) / factor
         else:
@@ -168,17 +194,25 @@ class _MaskCutter:
 
     def _set_range(self, tensor: Tensor, limit: float) -> None:
         """Masked values that go beyond the limit saturate, which does no harm."""
-        self._plan.observed[tensor] = Observed.spanning(Range(limit, limit).union(self._masked[tensor].others))
+        self._plan.observed[tensor] = Observed.spanning(
+            Range(limit, limit).union(self._masked[tensor].others)
+        )
 
     def _cut_source(self, tensor: Tensor) -> None:
         if not tensor.is_constant:
             if (limit := self._limit_of(tensor)) is not None:
                 self._set_range(tensor, limit)
-                self._plan.repairs.append(f"cut the range of the mask {tensor.name!r} to {limit:.3g}, which masks as well")
+                self._plan.repairs.append(
+                    f"cut the range of the mask {tensor.name!r} to {limit:.3g}, which masks as well"
+                )
             return
         uses = [use for use in tensor.uses if use in self._limits]
         # In front of a maximum, padding only has to be the lowest code, whatever the input's parameters are.
-        pads = [u for u in uses if u.node.op == "PADV2" and self._limits[u] >= (self._others(u.node.input(0)) or _ZERO).low]
+        pads = [
+            u
+            for u in uses
+            if u.node.op == "PADV2" and self._limits[u] >= (self._others(u.node.input(0)) or _ZERO).low
+        ]
         if pads:
             self._replace(pads, np.full(tensor.shape, _LOWEST_FLOAT), None)
         if rest := [use for use in uses if use not in pads]:
@@ -192,7 +226,9 @@ class _MaskCutter:
             self._graph.set_input(node, position, new)
         worst = old.value.reshape(-1)[np.abs(old.value).argmax()]
         result = "the lowest code" if limit is None else f"{math.copysign(limit, worst):.3g}"
-        self._plan.repairs.append(f"cut the mask constant {old.name!r} from {worst:.3g} to {result}, which masks as well")
+        self._plan.repairs.append(
+            f"cut the mask constant {old.name!r} from {worst:.3g} to {result}, which masks as well"
+        )
 
 
 def _margin(node: Node) -> float | None:

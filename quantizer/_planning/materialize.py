@@ -1,6 +1,6 @@
 """The one place where a plan becomes edits of the graph.
 
-    x -> CONV_2D -> SIN    =>    x -> QUANTIZE -> CONV_2D(int8) -> DEQUANTIZE -> SIN
+x -> CONV_2D -> SIN    =>    x -> QUANTIZE -> CONV_2D(int8) -> DEQUANTIZE -> SIN
 """
 
 from dataclasses import replace
@@ -40,7 +40,9 @@ class _Editor:
         for node in graph.nodes:
             wanted = [_params(plan.reads.get(Use(node, position))) for position in range(len(node.inputs))]
             pairs = zip(node.inputs, wanted, strict=True)
-            graph.rewire(node, inputs=[tensor and self._form(tensor, params, node) for tensor, params in pairs])
+            graph.rewire(
+                node, inputs=[tensor and self._form(tensor, params, node) for tensor, params in pairs]
+            )
             if node in plan.types:
                 node.version = None
                 if plan.types[node] is DType.INT16 and node.op in ("ADD", "SUB"):
@@ -62,9 +64,16 @@ class _Editor:
                 self._fill(form, tensor, params)
             else:
                 source = tensor
-                if params and {tensor.dtype, params.dtype} == {DType.UINT8, DType.INT16}:  # No kernel does this.
-                    source = self._form(tensor, _as_int8(params if params.dtype is DType.UINT8 else tensor.params), reader)
-                self._graph.add(Node("QUANTIZE" if params else "DEQUANTIZE", (source,), (form,)), before=reader)
+                if params and {tensor.dtype, params.dtype} == {
+                    DType.UINT8,
+                    DType.INT16,
+                }:  # No kernel does this.
+                    source = self._form(
+                        tensor, _as_int8(params if params.dtype is DType.UINT8 else tensor.params), reader
+                    )
+                self._graph.add(
+                    Node("QUANTIZE" if params else "DEQUANTIZE", (source,), (form,)), before=reader
+                )
             self._forms[tensor, params] = form
         return self._forms[tensor, params]
 

@@ -67,6 +67,11 @@ class Plan:
         return self.covering(tensor, dtype)
 
 
+def common_params(node: Node, plan: Plan) -> QParams:
+    """int8 parameters that cover both inputs of a node."""
+    return QParams.covering(plan.range_of(node.input(0)).union(plan.range_of(node.input(1))), DType.INT8)
+
+
 def dequantized_from(tensor: Tensor, dtype: DType) -> QParams | None:
     """The parameters behind a tensor that a partly quantized model has just turned back into float."""
     node = tensor.producer

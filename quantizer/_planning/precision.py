@@ -8,12 +8,13 @@ from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._graph.check import callees_first
 from quantizer._numerics import DType
 from quantizer._ops import definition_of
+from quantizer._ops.arithmetic import COMPARISONS, is_comparable
 from quantizer._ops.control import ACCESSES, CALLS, Passage, call_passages, variable_passages
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._ops.integer import fused_activation
 from quantizer._passes.sensitivity import LOOP_CONTROL, find_sensitive
 from quantizer._planning.concatenations import find_uneven_joins
-from quantizer._planning.plan import Plan
+from quantizer._planning.plan import Plan, common_params
 
 _UNREACHED = "calibration never saw it run"
 _SHAPE_READERS = ("SHAPE", "RANK")
@@ -55,7 +56,11 @@ def _obstacle(node: Node, plan: Plan) -> str | None:
     positions = definition.data_positions(node)
     if definition.weights:
         positions.append(definition.weights.position)
-    other_types = [node.input(position).dtype for position in positions if node.input(position).dtype is not DType.FLOAT32]
+    other_types = [
+        node.input(position).dtype
+        for position in positions
+        if node.input(position).dtype is not DType.FLOAT32
+    ]
     if other_types or not positions:
         return f"it has {other_types[0]} operands" if other_types else "it has no data operand"
     if any(tensor.is_variable or tensor.is_external for tensor in operands):
@@ -66,7 +71,11 @@ def _obstacle(node: Node, plan: Plan) -> str | None:
         channels = node.input(definition.weights.position).shape[definition.weights.channel_axis :][:1]
         if not bias.is_constant or (math.prod(bias.shape),) != channels:
             return "its bias is not one constant for each channel"
-    return None if _were_seen(operands, plan) else _UNREACHED
+    if not _were_seen(operands, plan):
+        return _UNREACHED
+    if node.op in COMPARISONS and not is_comparable(common_params(node, plan)):
+        return "its int8 kernel is wrong for values this large or this small"
+    return None
 
 
 def _were_seen(tensors: Iterable[Tensor], plan: Plan) -> bool:
@@ -87,7 +96,10 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
             continue
         plan.reasons[node] = reason
     if left_in_int8:
-        first, cause = left_in_int8[0], "they have no int16 kernel" if fallback is DType.INT16 else "the fallback is none"
+        first, cause = (
+            left_in_int8[0],
+            "they have no int16 kernel" if fallback is DType.INT16 else "the fallback is none",
+        )
         plan.warnings.append(
             f"{len(left_in_int8)} precision-sensitive operators are int8 because {cause}, "
             f"such as {first}: {sensitive[first]}"
@@ -135,7 +147,9 @@ class _Ends:
         # For a call only the bodies count: the caller converts once, and they would on every turn.
         arrivals = [tensor for tensor in passage.arrivals if node.op in ACCESSES or tensor.producer is None]
         departures = passage.departures[0 if node.op in ACCESSES else len(passage.reads) :]
-        readers = (self._read_as(use) for t in arrivals for use in t.uses if use.node.op not in _SHAPE_READERS)
+        readers = (
+            self._read_as(use) for t in arrivals for use in t.uses if use.node.op not in _SHAPE_READERS
+        )
         return set(filter(None, [*readers, *map(self._written_as, departures)]))
 
     def _read_as(self, use: Use) -> DType | None:
@@ -151,7 +165,9 @@ def _is_tested(tensor: Tensor) -> bool:
 
 def _settle_reasons(model: Model, plan: Plan) -> None:
     """Leaves a reason on exactly the operators that stay above int8, and enforces the fallback."""
-    quantized: set[Use | Tensor] = {end for passage in plan.passages for end in (*passage.reads, *passage.arrivals)}
+    quantized: set[Use | Tensor] = {
+        end for passage in plan.passages for end in (*passage.reads, *passage.arrivals)
+    }
     for node in filter(computes_in_float, model.nodes()):
         if node.op in (*CALLS, *ACCESSES):
             ends: dict[Use | Tensor, Tensor] = {Use(node, at): t for at, t in enumerate(node.inputs) if t}
@@ -160,11 +176,15 @@ def _settle_reasons(model: Model, plan: Plan) -> None:
                 del plan.reasons[node]
                 continue
         if node not in plan.types and plan.settings.fallback is not DType.FLOAT32:
-            raise ModelError(f"{node} can only run in float, which the fallback does not allow: {plan.reasons[node]}")
+            raise ModelError(
+                f"{node} can only run in float, which the fallback does not allow: {plan.reasons[node]}"
+            )
 
     for graph in model.graphs:
         if missed := sum(plan.reasons.get(node) == _UNREACHED for node in graph.nodes):
-            plan.warnings.append(f"no sample reached {_describe(model, graph)}, so its {missed} operators stay float")
+            plan.warnings.append(
+                f"no sample reached {_describe(model, graph)}, so its {missed} operators stay float"
+            )
 
 
 def _describe(model: Model, graph: Graph) -> str:

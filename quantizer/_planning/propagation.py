@@ -96,7 +96,9 @@ class _BackwardWalk:
         self._plan = plan
         self.ties: list[_Tie] = []
         self._tie_of: dict[Tensor, _Tie] = {}
-        self._arrivals = {tensor: dtype for passage, dtype in plan.passages.items() for tensor in passage.arrivals}
+        self._arrivals = {
+            tensor: dtype for passage, dtype in plan.passages.items() for tensor in passage.arrivals
+        }
         self._shared = {t for graph in model.graphs for t in graph.tensors if graph.consumer_count(t) > 1}
         self._fixed: dict[Tensor, QParams] = {}
         self._blocked: set[Tensor] = set()  # Their producers cannot take other parameters.
@@ -109,7 +111,9 @@ class _BackwardWalk:
         if definition.constraint is Constraint.TIED:
             inherited = {self._fixed_params(source, dtype) for source in _sources(node)}
             fixed = inherited.pop() if len(inherited) == 1 and not definition.needs_zero_offset else None
-            is_blocked = definition.needs_zero_offset or not (_is_join(node) or self._yields(_sources(node)[0], dtype))
+            is_blocked = definition.needs_zero_offset or not (
+                _is_join(node) or self._yields(_sources(node)[0], dtype)
+            )
         else:
             fixed, is_blocked = dictated_params(node, self._plan), False
         if fixed:
@@ -138,7 +142,11 @@ class _BackwardWalk:
         for tensor in (*departures, *passage.arrivals):
             span = span.union(self._plan.range_of(tensor))
         tie = _Tie(dtype, f"shared by all ends of {passage.nodes[0]}", span)
-        tie.members, tie.reads, tie.returns = list(passage.arrivals), list(passage.reads), list(passage.returns)
+        tie.members, tie.reads, tie.returns = (
+            list(passage.arrivals),
+            list(passage.reads),
+            list(passage.returns),
+        )
         tie.preferred = next(filter(None, (self._fixed_params(t, dtype) for t in reversed(departures))), None)
         self.ties.append(tie)
         for tensor in departures:
@@ -164,11 +172,17 @@ class _BackwardWalk:
         if not _is_join(node) and node.output in self._blocked:
             return None
         span = self._plan.range_of(node.output)
-        self.ties.append(_Tie(dtype, f"from {node}", span, definition.needs_zero_offset, members=[node.output]))
+        self.ties.append(
+            _Tie(dtype, f"from {node}", span, definition.needs_zero_offset, members=[node.output])
+        )
         return self.ties[-1]
 
     def _claim(self, tensor: Tensor, tie: _Tie) -> None:
-        if self._is_made_as(tensor, tie.dtype) and self._yields(tensor, tie.dtype) and tensor not in self._tie_of:
+        if (
+            self._is_made_as(tensor, tie.dtype)
+            and self._yields(tensor, tie.dtype)
+            and tensor not in self._tie_of
+        ):
             self._tie_of[tensor] = tie
             tie.members.append(tensor)
 

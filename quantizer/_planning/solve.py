@@ -5,7 +5,8 @@ from dataclasses import replace
 from quantizer._graph import Graph, Model, Node, Tensor, Use, entry_points
 from quantizer._numerics import DType, QParams, Range
 from quantizer._ops import Constraint, definition_of
-from quantizer._planning.plan import Choice, Plan, float_outputs
+from quantizer._ops.arithmetic import COMPARISONS, is_comparable
+from quantizer._planning.plan import Choice, Plan, common_params, float_outputs
 from quantizer._planning.precision import choose_precision
 from quantizer._planning.propagation import dictated_params, propagate_backward, propagate_forward
 from quantizer._planning.weights import WeightPlanner
@@ -29,7 +30,7 @@ def solve(model: Model, plan: Plan) -> None:
             break
     for graph in dict.fromkeys(entry.graph for entry in entry_points(model)):
         _choose_interface(graph, plan)
-    plan.repairs += [line for lines in weights.repairs.values() for line in lines]
+    plan.repairs += weights.repairs()
     _report_odd_tensors(plan)
 
 
@@ -37,7 +38,9 @@ def seed_outputs(plan: Plan) -> None:
     for node, dtype in plan.types.items():
         if definition_of(node).constraint is not Constraint.TIED and float_outputs(node):
             dictated = dictated_params(node, plan)
-            plan.stored[node.output] = Choice(dictated, "fixed") if dictated else plan.covering(node.output, dtype)
+            plan.stored[node.output] = (
+                Choice(dictated, "fixed") if dictated else plan.covering(node.output, dtype)
+            )
 
 
 def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
@@ -45,6 +48,9 @@ def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
     if definition.constraint is Constraint.TIED:
         return
     positions = definition.data_positions(node)
+    if node.op in COMPARISONS:
+        plan.reads.update(dict.fromkeys((Use(node, 0), Use(node, 1)), _compared_as(node, plan)))
+        return
     for position in positions:
         tensor = node.input(position)
         if tensor.is_constant:
@@ -54,12 +60,27 @@ def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
         params = choice.params
         has_negatives = definition.refuses_negatives and dtype is DType.INT8 and params.span.low < 0
         if has_negatives or params.scale < definition.min_input_scale:
-            span = Range(0.0, max(plan.range_of(tensor).high, 0.0)) if has_negatives else plan.range_of(tensor)
+            span = (
+                Range(0.0, max(plan.range_of(tensor).high, 0.0)) if has_negatives else plan.range_of(tensor)
+            )
             params = QParams.covering(span, dtype, min_scale=definition.min_input_scale)
             choice = Choice(params, f"what the kernel of {node.op} accepts")
         plan.reads[Use(node, position)] = choice
     if definition.weights:
         weights.choose(node, definition.weights, plan.reads[Use(node, positions[0])].params)
+
+
+def _compared_as(node: Node, plan: Plan) -> Choice:
+    """Equal values only compare equal if both sides round them alike."""
+    common = common_params(node, plan)
+    for tensor in node.present_inputs:
+        held = plan.offered(tensor, DType.INT8).params
+        reaches = (
+            held.span.low <= common.span.low + held.scale and common.span.high <= held.span.high + held.scale
+        )
+        if not tensor.is_constant and reaches and is_comparable(held):
+            return Choice(held, f"the same as {tensor.name!r}")
+    return Choice(common, "common to both sides of the comparison")
 
 
 def _widen_fine_outputs(plan: Plan) -> bool:
@@ -69,8 +90,13 @@ def _widen_fine_outputs(plan: Plan) -> bool:
         definition = definition_of(node)
         if definition.grain is None:
             continue
-        positions = [*definition.data_positions(node), *([definition.weights.position] if definition.weights else [])]
-        grain = definition.grain([max(plan.reads[Use(node, position)].params.scales) for position in positions])
+        positions = [
+            *definition.data_positions(node),
+            *([definition.weights.position] if definition.weights else []),
+        ]
+        grain = definition.grain(
+            [max(plan.reads[Use(node, position)].params.scales) for position in positions]
+        )
         if plan.stored[node.output].params.scale < grain * _FINEST_SHARE_OF_GRAIN * 0.99:
             plan.min_scales[node.output] = grain * _FINEST_SHARE_OF_GRAIN
             widened = True
@@ -85,7 +111,11 @@ def _choose_interface(graph: Graph, plan: Plan) -> None:
         signed = DType.INT8 if dtype is DType.UINT8 else dtype
         reads = {choice.params if (choice := plan.reads.get(use)) else None for use in tensor.uses}
         # An input can take the parameters that all of its readers want.
-        wanted = reads.pop() if len(reads) == 1 and tensor.producer is None and tensor not in graph.outputs else None
+        wanted = (
+            reads.pop()
+            if len(reads) == 1 and tensor.producer is None and tensor not in graph.outputs
+            else None
+        )
         params = wanted if wanted and wanted.dtype is signed else plan.offered(tensor, signed).params
         if dtype is DType.UINT8:
             params = replace(params, dtype=dtype, zero_points=(params.zero_point + 128,))
@@ -103,7 +133,11 @@ def _choose_interface(graph: Graph, plan: Plan) -> None:
 def _report_odd_tensors(plan: Plan) -> None:
     """Names the first of each kind, since the others mostly follow from it."""
     quantized = {*plan.stored, *(node.input(position) for node, position in plan.reads)}
-    dead = [t for t, seen in plan.observed.items() if t in quantized and seen.with_fills == (0, 0) and 0 not in t.shape]
+    dead = [
+        t
+        for t, seen in plan.observed.items()
+        if t in quantized and seen.with_fills == (0, 0) and 0 not in t.shape
+    ]
     with_nan = [tensor for tensor, seen in plan.observed.items() if seen.saw_nan]
     for tensors, problem in (
         (dead, "was a constant zero in every sample, so its range is a guess"),
@@ -111,4 +145,6 @@ def _report_odd_tensors(plan: Plan) -> None:
     ):
         if tensors:
             names = ", ".join(repr(tensor.name) for tensor in tensors[1:4]) + ", ..." * (len(tensors) > 4)
-            plan.warnings.append(f"tensor {tensors[0].name!r} {problem}" + f" (likewise {names})" * bool(names))
+            plan.warnings.append(
+                f"tensor {tensors[0].name!r} {problem}" + f" (likewise {names})" * bool(names)
+            )

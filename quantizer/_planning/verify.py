@@ -11,6 +11,7 @@ import numpy as np
 from quantizer._graph import Model, Node, Tensor
 from quantizer._numerics import DType, QParams
 from quantizer._ops import Constraint, Operator, Weights, definition_of
+from quantizer._ops.arithmetic import COMPARISONS, is_comparable
 from quantizer._ops.control import Passage, call_passages, variable_passages
 from quantizer._ops.conversions import CODE_TYPES, CONVERSIONS
 from quantizer._ops.integer import fused_activation
@@ -31,12 +32,17 @@ class Violation(NamedTuple):
 
 def verify(model: Model) -> list[Violation]:
     violations = [Violation(node, message) for node in model.nodes() for message in _check_node(node)]
-    passages = [*variable_passages(model), *(passage for node in model.nodes() for passage in call_passages(node))]
+    passages = [
+        *variable_passages(model),
+        *(passage for node in model.nodes() for passage in call_passages(node)),
+    ]
     return violations + [Violation(p.nodes[0], message) for p in passages for message in _check_passage(p)]
 
 
 def _check_node(node: Node) -> Iterator[str]:
-    invalid = [message for t in dict.fromkeys((*node.present_inputs, *node.outputs)) for message in _check_tensor(t)]
+    invalid = [
+        message for t in dict.fromkeys((*node.present_inputs, *node.outputs)) for message in _check_tensor(t)
+    ]
     definition = definition_of(node)
     if invalid:
         yield from invalid
@@ -64,13 +70,19 @@ def _check_tensor(tensor: Tensor) -> Iterator[str]:
         yield f"{tensor.name!r} has a zero point outside {tensor.dtype}"
     elif tensor.dtype.bits > 8 and any(params.zero_points):
         yield f"{tensor.name!r} is {tensor.dtype}, so its zero point must be 0"
-    if params.is_per_axis and not tensor.is_constant and not (tensor.producer and tensor.producer.input(0).is_constant):
+    if (
+        params.is_per_axis
+        and not tensor.is_constant
+        and not (tensor.producer and tensor.producer.input(0).is_constant)
+    ):
         yield f"{tensor.name!r} is an activation, so it must have one scale"
 
 
 def _check_operator(node: Node, definition: Operator) -> Iterator[str]:
     sources = [node.input(position) for position in definition.data_positions(node)]
-    results = [t for t in node.outputs if t.dtype is DType.FLOAT32 or t.dtype in CODE_TYPES][: 1 if node.op == "TOPK_V2" else None]
+    results = [t for t in node.outputs if t.dtype is DType.FLOAT32 or t.dtype in CODE_TYPES][
+        : 1 if node.op == "TOPK_V2" else None
+    ]
     operands = [*sources, *results]
     if not any(tensor.is_quantized for tensor in operands):
         return
@@ -93,18 +105,26 @@ def _check_operator(node: Node, definition: Operator) -> Iterator[str]:
             yield "its data operands must have one scale each"
     elif definition.constraint is Constraint.TIED:
         rescales = node.op == "CONCATENATION" and dtype is DType.UINT8
-        if not rescales and (other := next((t for t in operands if not _same(t.params, operands[0].params)), None)):
+        if not rescales and (
+            other := next((t for t in operands if not _same(t.params, operands[0].params)), None)
+        ):
             yield f"{operands[0].name!r} ({operands[0].qparams}) and {other.name!r} ({other.qparams}) must have the same parameters"
     elif definition.constraint is Constraint.FIXED:
         fixed = definition.fixed.get(DType.INT8 if dtype is DType.UINT8 else dtype)
         if fixed and not _same(node.output.params, fixed, offset=128 * (dtype is DType.UINT8)):
             yield f"its output ({node.output.qparams}) must have the fixed parameters ({fixed})"
+    elif node.op in COMPARISONS:
+        if not is_comparable(max((tensor.params for tensor in sources), key=lambda params: params.scale)):
+            yield "its kernel compares wrongly unless the larger scale lies between 1/1024 and 1"
     elif definition.weights:
         yield from _check_weights(node, definition.weights, sources[0].params)
 
 
 def _same(one: QParams, other: QParams, offset: int = 0) -> bool:
-    return abs(one.scale - other.scale) <= _TOLERANCE * other.scale and one.zero_point == other.zero_point + offset
+    return (
+        abs(one.scale - other.scale) <= _TOLERANCE * other.scale
+        and one.zero_point == other.zero_point + offset
+    )
 
 
 def _check_weights(node: Node, roles: Weights, source: QParams) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Scales for weights and biases, chosen once the activations' have settled."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ from quantizer._graph import Node, Tensor, Use
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._ops import Weights
 from quantizer._planning.plan import Choice, Plan
+from quantizer._text import counted
 
 BIAS_TYPES = {DType.INT8: DType.INT32, DType.UINT8: DType.INT32, DType.INT16: DType.INT64}
 # Half of what the kernels can sum to, which leaves room for the rounding of the weights.
@@ -20,11 +22,20 @@ class WeightPlanner:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._magnitudes = cache(_magnitudes)  # The plan is solved several times over the same weights.
-        self.repairs: dict[Node, list[str]] = {}
+        self._zero_channels: dict[Node, int] = {}
+        self._widened_channels: dict[Node, int] = {}
+
+    def repairs(self) -> Iterator[str]:
+        for counts, action in (
+            (self._zero_channels, "gave all-zero weights a usable scale"),
+            (self._widened_channels, "widened the weight scale so that the bias fits"),
+        ):
+            if layers := [node for node, count in counts.items() if count]:
+                others = f" and {counted(len(layers) - 1, 'other layer')}" if len(layers) > 1 else ""
+                yield f"{action}: {counted(sum(counts.values()), 'channel')} of {layers[0]}{others}"
 
     def choose(self, node: Node, roles: Weights, source: QParams) -> None:
         plan, weights, bias = self._plan, node.input(roles.position), node.optional_input(roles.bias_position)
-        self.repairs[node] = []
         if weights.is_constant:
             scales = self._scales(node, roles, source)
             params = QParams.of(DType.INT8, scales, axis=roles.channel_axis)
@@ -49,16 +60,14 @@ class WeightPlanner:
         # Zeros are exact at any scale, so theirs only has to suit the bias.
         is_zero = largest == 0
         fine_enough = self._plan.stored[node.output].params.scale / source.scale / 2**10
-        scales = np.where(is_zero, fine_enough if is_zero.all() else largest[~is_zero].min() / 127, largest / 127)
-        if zeros := int(is_zero.sum()):
-            self.repairs[node].append(f"gave a usable scale to {_channels(zeros)} of all-zero weights in {node}")
-        if widened := int((needed > scales).sum()):
-            self.repairs[node].append(f"widened the weight scale of {_channels(widened)} in {node}, so that the bias fits")
+        scales = np.where(
+            is_zero, fine_enough if is_zero.all() else largest[~is_zero].min() / 127, largest / 127
+        )
+        self._zero_channels[node], self._widened_channels[node] = (
+            int(is_zero.sum()),
+            int((needed > scales).sum()),
+        )
         return np.asarray(np.maximum(np.maximum(scales, needed), _SMALLEST_BIAS_SCALE / min(source.scale, 1)))
-
-
-def _channels(count: int) -> str:
-    return f"{count} channel{'s' * (count != 1)}"
 
 
 def _finite(tensor: Tensor) -> Array:

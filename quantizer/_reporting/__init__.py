@@ -2,6 +2,5 @@
 
 from quantizer._reporting.inspection import Inspection, inspect_model
 from quantizer._reporting.report import FallbackOperator, OutputFidelity, Report
-from quantizer._reporting.text import printable
 
-__all__ = ["FallbackOperator", "Inspection", "OutputFidelity", "Report", "inspect_model", "printable"]
+__all__ = ["FallbackOperator", "Inspection", "OutputFidelity", "Report", "inspect_model"]

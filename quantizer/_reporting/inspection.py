@@ -8,7 +8,7 @@ from quantizer._graph import Model, Node, Tensor, entry_points
 from quantizer._passes import mark_dequantization
 from quantizer._passes.sensitivity import find_sensitive
 from quantizer._planning import verify
-from quantizer._reporting.text import printable, shorten, size_text, table
+from quantizer._text import printable, shorten, size_text, table
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,24 @@ class Inspection:
     def __str__(self) -> str:
         lines = [f"{size_text(self.bytes)}, {len(self.layers)} operators"]
         for interface in self.interfaces:
-            lines += ["", "No signature" if interface.signature is None else f"Signature {shorten(interface.signature)}"]
+            lines += [
+                "",
+                "No signature"
+                if interface.signature is None
+                else f"Signature {shorten(interface.signature)}",
+            ]
             sides = (("  input", interface.inputs), ("  output", interface.outputs))
-            lines += table([(side, shorten(t.name), t.form, t.parameters) for side, views in sides for t in views])
+            lines += table(
+                [(side, shorten(t.name), t.form, t.parameters) for side, views in sides for t in views]
+            )
         for subgraph, layers in groupby(self.layers, lambda layer: layer.subgraph):
             header = ("operator", "output", "type", "scale, zero", "constants", "marks")
             lines += ["", f"Subgraph {subgraph}", *table([header, *map(_row, layers)])]
-        lines += ["", "Broken rules" if self.violations else "No rule is broken.", *(f"  {v}" for v in self.violations)]
+        lines += [
+            "",
+            "Broken rules" if self.violations else "No rule is broken.",
+            *(f"  {v}" for v in self.violations),
+        ]
         return printable("\n".join(lines))
 
 
@@ -95,7 +106,9 @@ def _row(layer: Layer) -> tuple[str, ...]:
     if largest and largest.axis is not None:
         stored += f"/axis {largest.axis}"
     marks = dict.fromkeys([*layer.marks, *(mark for view in constants for mark in view.marks)])
-    output = [(shorten(view.name, 24), view.form, view.parameters) for view in layer.outputs[:1]] or [("", "", "")]
+    output = [(shorten(view.name, 24), view.form, view.parameters) for view in layer.outputs[:1]] or [
+        ("", "", "")
+    ]
     return shorten(layer.operator, 24), *output[0], stored, " ".join(marks)
 
 
@@ -104,14 +117,19 @@ def inspect_model(model: Model, size: int) -> Inspection:
     sensitive = find_sensitive(model)
 
     def layer(subgraph: int, node: Node) -> Layer:
-        inputs, outputs = (list(map(TensorView.of, tensors)) for tensors in (node.present_inputs, node.outputs))
+        inputs, outputs = (
+            list(map(TensorView.of, tensors)) for tensors in (node.present_inputs, node.outputs)
+        )
         marks = sorted(mark.value for mark in node.marks) + ["sensitive"] * (node in sensitive)
         return Layer(subgraph, node.op, node.version, inputs, outputs, marks, sensitive.get(node))
 
     return Inspection(
         size,
         [
-            Interface(entry.key, *([TensorView.of(p.tensor, p.name) for p in side] for side in (entry.inputs, entry.outputs)))
+            Interface(
+                entry.key,
+                *([TensorView.of(p.tensor, p.name) for p in side] for side in (entry.inputs, entry.outputs)),
+            )
             for entry in entry_points(model)
         ],
         [layer(index, node) for index, graph in enumerate(model.graphs) for node in graph.nodes],

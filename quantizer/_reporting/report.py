@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from quantizer._reporting.text import printable, shorten, size_text, table
+from quantizer._text import counted, printable, shorten, size_text, table
 
 _REPAIRS_SHOWN = 8
 
@@ -36,6 +36,7 @@ class Report:
     scheme: str
     ranges: str
     samples: int
+    ignored_files: int
     normalization: list[str]
     float_bytes: int
     quantized_bytes: int
@@ -59,16 +60,18 @@ def summary(report: Report) -> str:
     """Without the warnings, which the command sends to stderr."""
     share = report.quantized_bytes / report.float_bytes
     int16 = f"{report.int16_operators} in int16, " if report.int16_operators else ""
+    ignored = f" ({counted(report.ignored_files, 'other file')} ignored)" if report.ignored_files else ""
     more_repairs = len(report.repairs) - _REPAIRS_SHOWN
     sections = {
-        "Calibration": [f"{report.samples} samples, {report.ranges} ranges"],
+        "Calibration": [f"{counted(report.samples, 'sample')}{ignored}, {report.ranges} ranges"],
         "Normalization": report.normalization,
         "Size": [f"{size_text(report.float_bytes)} -> {size_text(report.quantized_bytes)} ({share:.0%})"],
         "Operators": [
             f"{report.int8_operators} in int8, {int16}{report.float_operators} in float",
             *_fallback_lines(report.fallbacks),
         ],
-        "Repairs": report.repairs[:_REPAIRS_SHOWN] + [f"and {more_repairs} more (see --json)"] * (more_repairs > 0),
+        "Repairs": report.repairs[:_REPAIRS_SHOWN]
+        + [f"and {more_repairs} more (see --json)"] * (more_repairs > 0),
         "SQNR": [
             f"{output.sqnr_db:.1f} dB  {shorten(output.name)}  (on {report.checked_samples} calibration samples)"
             for output in report.outputs

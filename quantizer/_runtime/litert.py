@@ -39,7 +39,9 @@ def _without_banner() -> Iterator[None]:
 
 
 def _refusal(error: Exception) -> ModelError:
-    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("See instructions")]
+    lines = [
+        line for line in str(error).splitlines() if line.strip() and not line.startswith("See instructions")
+    ]
     return ModelError(f"LiteRT cannot run the model: {' '.join(dict.fromkeys(lines))[:400]}")
 
 

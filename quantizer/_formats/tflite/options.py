@@ -34,7 +34,9 @@ class _UnknownTable:
                 (value,) = struct.unpack_from("<I", table.Bytes, table.Pos + offset)
                 if value % 4 == 0 and size <= offset + value < len(table.Bytes) - table.Pos:
                     raise schema.newer_schema(f"an operator has options of type {type_code}")
-        return cls(field, type_code, offsets, bytes(table.Bytes[table.Pos + 4 : table.Pos + size]), table.Pos % 8)
+        return cls(
+            field, type_code, offsets, bytes(table.Bytes[table.Pos + 4 : table.Pos + size]), table.Pos % 8
+        )
 
     def Pack(self, builder: Any) -> int:
         """Named as the generated tables name it, since the bindings call it."""

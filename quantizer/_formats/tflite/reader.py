@@ -50,7 +50,9 @@ class _Reader:
         self._content = content
         self._root = fb.Model.GetRootAs(content, 0)
         if self._root.Version() != schema.VERSION:
-            raise ModelError(f"it has schema version {self._root.Version()}, and only {schema.VERSION} is read")
+            raise ModelError(
+                f"it has schema version {self._root.Version()}, and only {schema.VERSION} is read"
+            )
         self._table = fb.ModelT.InitFromObj(self._root)
         self._buffers = [self._buffer(table) for table in self._table.buffers or ()]
         self._graphs = [Graph(name=decode_text(table.name)) for table in self._table.subgraphs or ()]
@@ -91,7 +93,9 @@ class _Reader:
         for index, tensor in enumerate(graph.declared):
             schema.check_known_fields(accessor.Tensors(index)._tab, "Tensor")
             if quantization := table.tensors[index].quantization:
-                schema.check_known_fields(accessor.Tensors(index).Quantization()._tab, "QuantizationParameters")
+                schema.check_known_fields(
+                    accessor.Tensors(index).Quantization()._tab, "QuantizationParameters"
+                )
                 read_quantization(quantization, tensor, tensor_at)
         graph.inputs = [tensor_at(index) for index in integers(table.inputs)]
         graph.outputs = [tensor_at(index) for index in integers(table.outputs)]
@@ -138,13 +142,17 @@ class _Reader:
                 name, tensor = decode_text(entry.name), _pick(graph.declared, entry.tensorIndex, "tensor")
                 places = [position for position, other in enumerate(interface) if other is tensor]
                 if not places:
-                    raise ModelError(f"{name!r} of signature {key!r} is not an input or output of its subgraph")
+                    raise ModelError(
+                        f"{name!r} of signature {key!r} is not an input or output of its subgraph"
+                    )
                 # A tensor that is returned twice has a name for each place.
                 taken = {position for _, position in found}
                 found.append((name, next((place for place in places if place not in taken), places[0])))
             return tuple(found)
 
-        return Signature(key, graph, positions(table.inputs, graph.inputs), positions(table.outputs, graph.outputs))
+        return Signature(
+            key, graph, positions(table.inputs, graph.inputs), positions(table.outputs, graph.outputs)
+        )
 
 
 def _operator_name(code: Any) -> str:

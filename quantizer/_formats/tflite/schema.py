@@ -40,7 +40,9 @@ def snake_case(name: str) -> str:
 
 
 def names_subgraphs(option: str) -> bool:
-    return option in ("subgraph", "called_computations") or option.endswith(("subgraph_index", "subgraph_indices"))
+    return option in ("subgraph", "called_computations") or option.endswith(
+        ("subgraph_index", "subgraph_indices")
+    )
 
 
 def decode_text(raw: bytes | None) -> str:

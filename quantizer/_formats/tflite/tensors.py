@@ -12,7 +12,11 @@ from quantizer._graph import ScaleTensors, SparseLevel, Sparsity, Tensor
 from quantizer._numerics import Array, QParams
 
 _DETAIL_NAMES = schema.names_of(fb.QuantizationDetails)
-_INDEX_TABLES = {np.dtype(np.int32): "Int32Vector", np.dtype(np.uint16): "Uint16Vector", np.dtype(np.uint8): "Uint8Vector"}
+_INDEX_TABLES = {
+    np.dtype(np.int32): "Int32Vector",
+    np.dtype(np.uint16): "Uint16Vector",
+    np.dtype(np.uint8): "Uint8Vector",
+}
 
 
 def integers(vector: Any) -> tuple[int, ...]:
@@ -24,7 +28,9 @@ def read_quantization(table: Any, tensor: Tensor, tensor_at: Callable[[int], Ten
     if table.scale is not None and len(table.scale):
         zero_points = integers(table.zeroPoint) or (0,)
         if len(zero_points) not in (1, len(table.scale)):
-            raise ModelError(f"tensor {tensor.name!r} has {len(table.scale)} scales but {len(zero_points)} zero points")
+            raise ModelError(
+                f"tensor {tensor.name!r} has {len(table.scale)} scales but {len(zero_points)} zero points"
+            )
         zero_points *= len(table.scale) // len(zero_points)
         scales, axis = tuple(table.scale.tolist()), table.quantizedDimension
         tensor.qparams = QParams(tensor.dtype, scales, zero_points, axis)
@@ -37,7 +43,9 @@ def read_quantization(table: Any, tensor: Tensor, tensor_at: Callable[[int], Ten
         layout = dict(vars(table.details))
         scales_at, zero_points_at = layout.pop("scales"), layout.pop("zeroPoints")
         offsets = tensor_at(zero_points_at) if zero_points_at >= 0 else None
-        tensor.scale_tensors = ScaleTensors(_DETAIL_NAMES[table.detailsType], tensor_at(scales_at), offsets, layout)
+        tensor.scale_tensors = ScaleTensors(
+            _DETAIL_NAMES[table.detailsType], tensor_at(scales_at), offsets, layout
+        )
     else:
         extras.update(detailsType=table.detailsType, details=table.details)
 
@@ -53,7 +61,9 @@ def write_quantization(tensor: Tensor, indices: dict[Tensor, int]) -> Any:
     if held := tensor.scale_tensors:
         zero_points = indices[held.zero_points] if held.zero_points else -1
         table.detailsType = getattr(fb.QuantizationDetails, held.kind)
-        table.details = getattr(fb, f"{held.kind}T")(scales=indices[held.scales], zeroPoints=zero_points, **held.layout)
+        table.details = getattr(fb, f"{held.kind}T")(
+            scales=indices[held.scales], zeroPoints=zero_points, **held.layout
+        )
     return table
 
 

@@ -65,7 +65,9 @@ class _Writer:
         table.operatorCodes = [_operator_code(*code) for code in self._codes]
         table.signatureDefs = [self._signature(signature) for signature in model.signatures] or None
         table.metadata = [self._metadata(*entry) for entry in model.metadata] or None
-        table.metadataBuffer = [self._buffer(buffer) for buffer in model.extras.get("unnamed_metadata", ())] or None
+        table.metadataBuffer = [
+            self._buffer(buffer) for buffer in model.extras.get("unnamed_metadata", ())
+        ] or None
         table.buffers = [_AlignedBuffer(buffer and buffer.bytes) for buffer in self._buffers]
 
         size = sum(buffer.bytes.size + _ALIGNMENT for buffer in self._buffers if buffer)
@@ -123,7 +125,9 @@ class _Writer:
 
         def entries(names: tuple[tuple[str, int], ...], interface: list[Tensor]) -> list[Any]:
             indices = self._tensor_indices[graph]
-            return [fb.TensorMapT(encode_text(name), indices[interface[position]]) for name, position in names]
+            return [
+                fb.TensorMapT(encode_text(name), indices[interface[position]]) for name, position in names
+            ]
 
         return fb.SignatureDefT(
             inputs=entries(signature.inputs, graph.inputs),

@@ -74,9 +74,20 @@ def _by_block(values: Array, groups: int, mode: str = "constant") -> Array:
 
 class _Product:
     def __init__(
-        self, emit: Emitter, layer: Layer, reads: _Reads, groups: int, rescale: Callable[[Value, Index], Value]
+        self,
+        emit: Emitter,
+        layer: Layer,
+        reads: _Reads,
+        groups: int,
+        rescale: Callable[[Value, Index], Value],
     ) -> None:
-        self._emit, self._layer, self._reads, self._groups, self._rescale = emit, layer, reads, groups, rescale
+        self._emit, self._layer, self._reads, self._groups, self._rescale = (
+            emit,
+            layer,
+            reads,
+            groups,
+            rescale,
+        )
         self._pairs = round_up(reads.length, 2) // 2
         self._bias = PerChannel(emit, _by_block(layer.bias, groups))
 

@@ -32,7 +32,12 @@ def convolution(emit: Emitter, node: Node) -> None:
     pairs, tap_table = taps.size // 2, emit.table(taps.astype(np.int64))
 
     # Lanes past the last channel repeat it, and are never stored.
-    slots = np.arange(round_up(channels, _BLOCK)).reshape(-1, _BLOCK)[:, _ORDER].reshape(-1).clip(max=channels - 1)
+    slots = (
+        np.arange(round_up(channels, _BLOCK))
+        .reshape(-1, _BLOCK)[:, _ORDER]
+        .reshape(-1)
+        .clip(max=channels - 1)
+    )
     padded = np.pad(layer.weights.reshape(-1, channels), [(0, y.size % 2), (0, 0)])[:, slots]
     # Order: block, pair of taps, lane, tap in the pair.
     weights = emit.table(padded.reshape(pairs, 2, -1, _BLOCK).transpose(2, 0, 3, 1).astype(np.int16))

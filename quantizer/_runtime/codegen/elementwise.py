@@ -67,12 +67,16 @@ def _broadcast_spans(emit: Emitter, node: Node) -> Iterator[tuple[list[Value], P
     shapes = [(1,) * (len(full) - len(emit.shape(t))) + emit.shape(t) for t in tensors]
     # Neighbouring axes along which the same operands vary make one loop.
     axes = [(size, [shape[axis] > 1 for shape in shapes]) for axis, size in enumerate(full) if size > 1]
-    loops = [(math.prod(size for size, _ in run), varies) for varies, run in groupby(axes, lambda axis: axis[1])]
+    loops = [
+        (math.prod(size for size, _ in run), varies) for varies, run in groupby(axes, lambda axis: axis[1])
+    ]
     *outer, (length, varies) = loops or [(1, [True] * len(tensors))]
 
     pointers = [emit.tensor(tensor) for tensor in tensors]
     for rows in _nest(emit, outer, [0] * len(tensors)):
-        *sources, target = (p + row * (length if v else 1) for p, row, v in zip(pointers, rows, varies, strict=True))
+        *sources, target = (
+            p + row * (length if v else 1) for p, row, v in zip(pointers, rows, varies, strict=True)
+        )
         for start, count in emit.chunks(length, LANES):
             operands = [
                 _load(source + start, count) if moves else source.load().splat(LANES)

@@ -50,7 +50,9 @@ class Emitter:
         self._slots = ir.IRBuilder(function.append_basic_block())
         self._start = function.append_basic_block()
         self._builder = ir.IRBuilder(self._start)
-        self._arena, self._constants, self._scratch = (Pointer(self._builder, raw, I8) for raw in function.args)
+        self._arena, self._constants, self._scratch = (
+            Pointer(self._builder, raw, I8) for raw in function.args
+        )
         self.scratch_bytes = 0
 
     def finish(self) -> None:

@@ -41,7 +41,9 @@ def host_processor() -> Processor:
 class NativeFunction:
     def __init__(self, module: Any, name: str, processor: Processor) -> None:
         _initialize()
-        machine = llvm.Target.from_default_triple().create_target_machine(processor.name, processor.features, opt=2)
+        machine = llvm.Target.from_default_triple().create_target_machine(
+            processor.name, processor.features, opt=2
+        )
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         parsed = llvm.parse_assembly(str(module))
 

@@ -51,7 +51,9 @@ def _pools(emit: Emitter, node: Node) -> Iterator[_Pool]:
     batch, height, width, channels = shape = emit.shape(node.input(0))
     window, source, target = pool_window(node, shape), emit.tensor(node.input(0)), emit.tensor(node.output)
 
-    def cells(first: Pointer, rows: tuple[Value, Value], columns: tuple[Value, Value], lanes: int) -> Iterator[Value]:
+    def cells(
+        first: Pointer, rows: tuple[Value, Value], columns: tuple[Value, Value], lanes: int
+    ) -> Iterator[Value]:
         for y in emit.loop(rows[1], start=rows[0]):
             for x in emit.loop(columns[1], start=columns[0]):
                 yield (first + (y * width + x) * channels).load(lanes)
@@ -65,4 +67,6 @@ def _pools(emit: Emitter, node: Node) -> Iterator[_Pool]:
                 pixel = (image * window.rows.steps + y) * window.columns.steps + x
                 for channel, lanes in emit.chunks(channels, _WIDTH):
                     first = source + image * (height * width * channels) + channel
-                    yield _Pool(cells(first, rows, columns, lanes), count, target + pixel * channels + channel, lanes)
+                    yield _Pool(
+                        cells(first, rows, columns, lanes), count, target + pixel * channels + channel, lanes
+                    )

@@ -62,7 +62,9 @@ class Rescale:
         )
         if self._rounds_once:
             return even.view(I32).shuffle(_HIGH_HALVES, odd.view(I32)) >> self._right.at(channel)
-        high = even.shift_right_unsigned(31).view(I32).shuffle([0, 9, 2, 11, 4, 13, 6, 15], (odd << 1).view(I32))
+        high = (
+            even.shift_right_unsigned(31).view(I32).shuffle([0, 9, 2, 11, 4, 13, 6, 15], (odd << 1).view(I32))
+        )
         mask = self._mask.at(channel)
         rounds_up = (high & mask).compare(">", (mask >> 1) - (high >> 31))
         return (high >> self._right.at(channel)) - rounds_up.to(I32)
@@ -88,5 +90,3 @@ def to_int8(values: Value, zero_point: int, bounds: tuple[int, int], order: list
     if bounds[0] > -128:
         codes = codes.maximum(bounds[0])
     return codes.minimum(bounds[1]) if bounds[1] < 127 else codes
-
-

@@ -37,14 +37,18 @@ def stage_image(
         _clear(emit, top, first)
         for y in emit.loop(height):
             row = top + first + y * line
-            _widen(emit, source + (image * height + y) * (width * depth), row, width * depth, zero_point, repeats)
+            _widen(
+                emit, source + (image * height + y) * (width * depth), row, width * depth, zero_point, repeats
+            )
             _clear(emit, row + used, line - used)  # This row's right border, and the next one's left.
         written = first + height * line
         _clear(emit, top + written, max(rows.padded_size * line - written, 0))
     return staged
 
 
-def _widen(emit: Emitter, source: Pointer, target: Pointer, count: int, zero_point: int, repeats: int = 1) -> None:
+def _widen(
+    emit: Emitter, source: Pointer, target: Pointer, count: int, zero_point: int, repeats: int = 1
+) -> None:
     if repeats == 1:
         for start, lanes in emit.chunks(count, _WIDTH):
             (target + start).store((source + start).load(lanes).to(I16) - zero_point)

@@ -29,7 +29,9 @@ def _suffix(kind: Type) -> str:
 
 
 def constant(builder: Any, kind: Type, number: float) -> Value:
-    return Value(builder, ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number))
+    return Value(
+        builder, ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +103,14 @@ class Value:
 
     def maximum(self, other: Value | float) -> Value:
         """A NaN gives `other`."""
-        return self.compare(">", other).select(self, other) if self._is_float else self.intrinsic("smax", other)
+        return (
+            self.compare(">", other).select(self, other) if self._is_float else self.intrinsic("smax", other)
+        )
 
     def minimum(self, other: Value | float) -> Value:
-        return self.compare("<", other).select(self, other) if self._is_float else self.intrinsic("smin", other)
+        return (
+            self.compare("<", other).select(self, other) if self._is_float else self.intrinsic("smin", other)
+        )
 
     def clamp(self, low: Value | float, high: Value | float) -> Value:
         return self.maximum(low).minimum(high)
@@ -143,7 +149,9 @@ class Value:
         return self if lanes == self.lanes else self.shuffle(range(lanes))
 
     def splat(self, lanes: int) -> Value:
-        single = self.builder.insert_element(ir.Constant(vector(self.type, 1), ir.Undefined), self.raw, I32(0))
+        single = self.builder.insert_element(
+            ir.Constant(vector(self.type, 1), ir.Undefined), self.raw, I32(0)
+        )
         return Value(self.builder, single).shuffle([0] * lanes)
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
@@ -175,7 +183,9 @@ class Pointer:
         if offset == 0:
             return self
         index = offset.raw if isinstance(offset, Value) else I64(offset)
-        return Pointer(self.builder, self.builder.gep(self.raw, [index], source_etype=self.element), self.element)
+        return Pointer(
+            self.builder, self.builder.gep(self.raw, [index], source_etype=self.element), self.element
+        )
 
     def view(self, element: Type) -> Pointer:
         return Pointer(self.builder, self.raw, element)

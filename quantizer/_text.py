@@ -1,4 +1,4 @@
-"""Formatting for a terminal."""
+"""Wording and layout of messages."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,14 @@ def printable(text: str) -> str:
 
 
 def shorten(name: str, width: int = 40) -> str:
-    """The end of a tensor's name tells it from its neighbours, so the start goes."""
+    """Converters join the names of fused operators, which can make one hundreds of characters long."""
     name = printable(name).replace("\n", "\\n")
-    return name if len(name) <= width else "..." + name[3 - width :]
+    tail = (width - 3) // 2
+    return name if len(name) <= width else f"{name[: width - 3 - tail]}...{name[-tail:]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def size_text(count: int) -> str:

@@ -1,0 +1,1 @@
+"""Builders and judges for the tests. They use LiteRT and the `tflite` parser, never our own code."""
