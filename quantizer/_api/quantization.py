@@ -20,9 +20,7 @@ from quantizer._files import StrPath, write_atomically
 from quantizer._formats import read_model, write_model
 from quantizer._numerics import DType
 from quantizer._ops.conversions import CONVERSIONS
-from quantizer._passes import clean_up, prepare_for_quantizing
-from quantizer._passes.driver import run_passes
-from quantizer._passes.legalization import split_concatenation_activations
+from quantizer._passes import clean_up, legalize, prepare_for_quantizing
 from quantizer._planning import (
     FALLBACKS,
     GRANULARITIES,
@@ -106,9 +104,8 @@ def quantize(
     stream = open_samples(loaded._graphs, calib, mean, std, samples, skip_nonfinite=True)
 
     graphs = loaded._editable()
-    # LiteRT gets this one construct wrong, so the float model that we compare with must not have it.
-    was_split = run_passes(graphs, [split_concatenation_activations])
-    reference = loaded._graphs, write_model(graphs) if was_split else loaded._content
+    # The float model that we compare with must be one that LiteRT runs, and runs correctly.
+    reference = loaded._graphs, write_model(graphs) if legalize(graphs) else loaded._content
     prepare_for_quantizing(graphs, evaluate_constant, for_int16=settings.fallback is DType.INT16)
 
     keeper = SampleKeeper(in_order=any(node.op == "ASSIGN_VARIABLE" for node in graphs.nodes()))

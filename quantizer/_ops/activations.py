@@ -9,7 +9,15 @@ from quantizer._graph import Node
 from quantizer._numerics import Array, DType, QParams, Range, round_half_away
 from quantizer._numerics.fixed_point import Multiplier, rounding_shift_right
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, same_shape
-from quantizer._ops.integer import Activation, centred, code_bounds, int8_params, scale_precision, tabulated, to_codes
+from quantizer._ops.integer import (
+    Activation,
+    centred,
+    code_bounds,
+    int8_params,
+    scale_precision,
+    tabulated,
+    to_codes,
+)
 
 UNIT_INTERVAL = {
     DType.INT8: QParams.of(DType.INT8, 2**-8, -128),

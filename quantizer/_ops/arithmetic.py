@@ -76,7 +76,10 @@ def _multiply(node: Node) -> Compute:
 def _prelu(node: Node) -> Compute:
     source, slope, target = int8_params(node.input(0), node.input(1), node.output)
     scale = scale_precision()(source.scale)
-    positive, negative = Multiplier.of(scale / target.scale), Multiplier.of(scale * slope.scale / target.scale)
+    positive, negative = (
+        Multiplier.of(scale / target.scale),
+        Multiplier.of(scale * slope.scale / target.scale),
+    )
 
     def compute(codes: Array, slopes: Array) -> Array:
         x = centred(codes, source)
@@ -111,7 +114,19 @@ def _binary(
     grain: Callable[[Sequence[float]], float],
 ) -> Operator:
     table = f"{name.title()}Options" if name in ("ADD", "SUB", "MUL") else None
-    return Operator(name, Constraint.FREE, versions, kernel, _broadcast_shape, (0, 1), table, grain=grain)
+    # Left on, this option can pick an older and coarser int16 kernel.
+    options = {"pot_scale_int16": False} if name in ("ADD", "SUB") else {}
+    return Operator(
+        name,
+        Constraint.FREE,
+        versions,
+        kernel,
+        _broadcast_shape,
+        (0, 1),
+        table,
+        int16_options=options,
+        grain=grain,
+    )
 
 
 def _comparison(name: str) -> Operator:

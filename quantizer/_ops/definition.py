@@ -56,6 +56,7 @@ class Operator:
 
     weights: Weights | None = None
     symmetric_constants: bool = False  # Its constants are weights, for which fast kernels want no offset.
+    int16_options: Mapping[str, int] = field(default_factory=dict)  # Set when it runs in int16.
     fixed: Mapping[DType, QParams] = field(default_factory=dict)
     # From the operands' scales, the step between the results that the integer arithmetic can give.
     # Kernels refuse or abort on an output scale that is far finer.

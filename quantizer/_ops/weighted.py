@@ -13,6 +13,8 @@ from quantizer._ops.definition import Compute, Constraint, Operator, Unsupported
 from quantizer._ops.integer import centred, int8_params, output_bounds, scale_precision, to_codes
 from quantizer._ops.window import Window
 
+_INT64_CODE = 4
+
 CONV_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2, needs_bias=True)
 DEPTHWISE_WEIGHTS = Weights(position=1, channel_axis=3, bias_position=2, needs_bias=True)
 DENSE_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2)
@@ -194,6 +196,8 @@ def _depthwise_version(node: Node) -> int | None:
 
 
 def _dense_version(node: Node) -> int | None:
+    if node.options.get("quantized_bias_type"):
+        return 11
     if len(node.inputs) == 2:
         return 6
     return 5 if node.options.get("keep_num_dims") else None
@@ -236,10 +240,13 @@ OPERATORS = [
     Operator(
         "FULLY_CONNECTED",
         Constraint.WEIGHTED,
-        Versions(4, 7, by_feature=_dense_version, runtimes={5: "2.0.0", 6: "2.1.0", 7: "2.3.0"}),
+        Versions(
+            4, 7, by_feature=_dense_version, runtimes={5: "2.0.0", 6: "2.1.0", 7: "2.3.0", 11: "2.15.0"}
+        ),
         _dense,
         _dense_shape,
         options_table="FullyConnectedOptions",
+        int16_options={"quantized_bias_type": _INT64_CODE},  # Required where there is one weight scale.
         weights=DENSE_WEIGHTS,
         grain=math.prod,
     ),

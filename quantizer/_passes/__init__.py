@@ -1,6 +1,12 @@
 """Rewrites and analyses of graphs."""
 
 from quantizer._passes.folding import Evaluate
-from quantizer._passes.pipelines import clean_up, mark_dequantization, optimize, prepare_for_quantizing
+from quantizer._passes.pipelines import (
+    clean_up,
+    legalize,
+    mark_dequantization,
+    optimize,
+    prepare_for_quantizing,
+)
 
-__all__ = ["Evaluate", "clean_up", "mark_dequantization", "optimize", "prepare_for_quantizing"]
+__all__ = ["Evaluate", "clean_up", "legalize", "mark_dequantization", "optimize", "prepare_for_quantizing"]

@@ -38,10 +38,15 @@ def optimize(model: Model, evaluate: Evaluate) -> bool:
     return run_passes(model, [*folding, *_simplifications(model)])
 
 
+def legalize(model: Model) -> bool:
+    """Mends the constructs on which LiteRT's own engines fail or disagree."""
+    return run_passes(model, [legalization.split_concatenation_activations, legalization.add_missing_biases])
+
+
 def prepare_for_quantizing(model: Model, evaluate: Evaluate, *, for_int16: bool) -> None:
+    """For a model that has been legalized."""
     legalization.unshare_bodies(model)
     expansion = [
-        legalization.split_concatenation_activations,
         dequantization.mark_conversions,
         expand_weights,
         partial(fold_constants, evaluate=evaluate, may_copy_shared=True),
@@ -49,7 +54,7 @@ def prepare_for_quantizing(model: Model, evaluate: Evaluate, *, for_int16: bool)
     run_passes(model, expansion)
     _share_equal_constants(model)
     lowering = [legalization.lower_for_int16] if for_int16 else []
-    run_passes(model, [*lowering, *_simplifications(model), legalization.add_missing_biases])
+    run_passes(model, [*lowering, *_simplifications(model)])
 
 
 def _share_equal_constants(model: Model) -> None:

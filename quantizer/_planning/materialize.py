@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from quantizer._graph import Buffer, Graph, Model, Node, Tensor, Use
 from quantizer._numerics import DType, QParams, Shape
+from quantizer._ops import definition_of
 from quantizer._planning.plan import Choice, Plan
 
 _Buffers = dict[tuple[Buffer | None, Shape, QParams], Buffer]
@@ -45,8 +46,8 @@ class _Editor:
             )
             if node in plan.types:
                 node.version = None
-                if plan.types[node] is DType.INT16 and node.op in ("ADD", "SUB"):
-                    node.options["pot_scale_int16"] = False  # Or an older, coarser kernel may be picked.
+                if plan.types[node] is DType.INT16:
+                    node.options |= definition_of(node).int16_options
         originals = graph.outputs
         graph.outputs = [
             self._form(tensor, _params(plan.returns.get((graph, position))), None)

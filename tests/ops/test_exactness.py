@@ -68,7 +68,10 @@ KINDS = {
     "logistic": function_of("LOGISTIC", fixed=(1 / 256, -128)),
     "tanh": function_of("TANH", fixed=(1 / 128, 0)),
     "transposed": layers.transposed,
-    **{build.__name__: build for build in (prelu, near_tie_product, near_tie_dense, mean, resize, batch_matmul)},
+    **{
+        build.__name__: build
+        for build in (prelu, near_tie_product, near_tie_dense, mean, resize, batch_matmul)
+    },
 }
 
 

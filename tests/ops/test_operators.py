@@ -154,7 +154,9 @@ def test_int8_is_close_to_float_in_litert(name):
     assert parsed.reading("float32") == []
     assert parsed.all(name)[-1].version == ROWS[name][0]
     # The reference SUM is wrong, and LiteRT 2.3 has no reference kernel for these versions of the others.
-    resolvers = (BUILTIN, XNNPACK) if name in ("SUM", "TILE", "DEPTH_TO_SPACE") else (REFERENCE, BUILTIN, XNNPACK)
+    resolvers = (
+        (BUILTIN, XNNPACK) if name in ("SUM", "TILE", "DEPTH_TO_SPACE") else (REFERENCE, BUILTIN, XNNPACK)
+    )
     assert worst_sqnr(model, content, samples, resolvers) > FLOORS.get(name, 28)
 
 

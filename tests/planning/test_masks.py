@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+import quantizer
+from tests.support.judges import Parsed, worst_sqnr
+from tests.support.net import Net
+
+LOWEST = float(np.finfo(np.float32).min)
+CAUSAL = np.tri(8, dtype=bool)
+
+
+def keep_mask(net):
+    return net.input(1, 1, 8, name="keep")
+
+
+def hidden(net):
+    return net.op("SUB", 1.0, keep_mask(net))
+
+
+STYLES = {
+    "scaled": lambda net, s, huge: net.op("ADD", s, net.op("MUL", hidden(net), huge)),
+    "negated": lambda net, s, huge: net.op(
+        "ADD", net.op("MUL", -huge, net.op("SUB", keep_mask(net), 1.0)), s
+    ),
+    "subtracted": lambda net, s, huge: net.op("SUB", s, net.op("MUL", hidden(net), -huge)),
+    "reshaped": lambda net, s, huge: net.op(
+        "ADD", s, net.op("RESHAPE", net.op("MUL", hidden(net), huge), [8])
+    ),
+    "passed_in": lambda net, s, huge: net.op("ADD", s, net.input(1, 1, 8, name="additive")),
+    "constant": lambda net, s, huge: net.op("ADD", s, np.where(CAUSAL, 0, huge)),
+    "selected": lambda net, s, huge: net.op("SELECT_V2", CAUSAL, s, huge),
+    "selected_bias": lambda net, s, huge: net.op(
+        "ADD", s, net.op("SELECT_V2", net.input(8, dtype="bool", name="flags"), 0.0, huge)
+    ),
+    "then_scaled": lambda net, s, huge: net.op("MUL", net.op("SELECT_V2", CAUSAL, s, huge), 0.5),
+    "twice": lambda net, s, huge: STYLES["scaled"](net, STYLES["constant"](net, s, huge), huge),
+}
+
+
+def samples_for(net, huge, masks=True):
+    samples = net.samples()
+    for index, sample in enumerate(samples):
+        keep = np.arange(8) <= (index % 8 if masks else 8)
+        for position, ref in enumerate(net.inputs):
+            values = {"keep": keep, "flags": keep, "additive": np.where(keep, 0, huge)}.get(ref.name)
+            if values is not None:
+                sample[position] = values.astype(ref.dtype).reshape(ref.shape)
+    return samples
+
+
+def check(model, calibration, samples):
+    result = quantizer.quantize(model, calibration)
+    assert Parsed(result.to_bytes()).reading("float32") == []
+    assert any("mask" in repair for repair in result.report.repairs)
+    assert worst_sqnr(model, result.to_bytes(), samples) > 24
+
+
+@pytest.mark.parametrize("huge", [-1e4, -1e9, LOWEST])
+@pytest.mark.parametrize("style", STYLES)
+def test_a_huge_mask_before_a_softmax_still_masks_in_int8(style, huge):
+    net = Net()
+    model = net.build(net.softmax(STYLES[style](net, net.input(1, 8, 8), huge)))
+    check(model, samples_for(net, huge), samples_for(net, huge))
+
+
+@pytest.mark.parametrize("style", ["constant", "selected", "selected_bias"])
+def test_so_does_an_infinite_one(style):
+    net = Net()
+    model = net.build(net.softmax(STYLES[style](net, net.input(1, 8, 8), -np.inf)))
+    check(model, samples_for(net, -np.inf), samples_for(net, -np.inf))
+
+
+@pytest.mark.parametrize("style", ["scaled", "negated", "subtracted", "selected_bias"])
+def test_a_mask_that_hid_nothing_in_calibration_works_later(style):
+    net = Net()
+    model = net.build(net.softmax(STYLES[style](net, net.input(1, 8, 8), -1e9)))
+    check(model, samples_for(net, -1e9, masks=False), samples_for(net, -1e9))
+
+
+def test_one_mask_serves_layers_of_different_ranges():
+    net = Net()
+    scores, mask = net.input(1, 8, 8), net.op("MUL", hidden(net), -1e9)
+    model = net.build(*(net.softmax(net.op("ADD", net.op("MUL", scores, gain), mask)) for gain in (1.0, 2.0)))
+    check(model, samples_for(net, -1e9), samples_for(net, -1e9))
+
+
+@pytest.mark.parametrize("style", ["scaled", "selected", "constant"])
+def test_a_mask_before_a_maximum(style):
+    net = Net()
+    model = net.build(net.op("REDUCE_MAX", STYLES[style](net, net.input(1, 8, 8), -1e9), [2], keepDims=False))
+    check(model, samples_for(net, -1e9), samples_for(net, -1e9))
+
+
+@pytest.mark.parametrize("fill", [-65504.0, -1e30])
+def test_a_huge_pad_value_before_a_pool(fill):
+    net = Net()
+    padded = net.op("PADV2", net.input(1, 4, 4, 2), [[0, 0], [1, 1], [1, 1], [0, 0]], fill)
+    model = net.build(net.pool("MAX_POOL_2D", padded, 3))
+    check(model, net.samples(), net.samples())
+
+
+def test_a_huge_constant_whose_value_matters_is_left_alone():
+    net = Net()
+    masked = STYLES["constant"](net, net.input(1, 8, 8), -1e4)
+    model = net.build(masked, net.softmax(masked))
+    result = quantizer.quantize(model, net.samples())
+    assert result.report.repairs == []
+    assert result.report.outputs[0].sqnr_db > 40
