@@ -176,7 +176,8 @@ def _type_of(node: _graph.Node) -> str | None:
 def _data_warnings(stream: SampleStream) -> Iterable[str]:
     for name, labels in stream.nonfinite.items():
         listed = ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)
-        yield f"skipped {counted(len(labels), 'sample')} in which input {name!r} holds NaN or infinity: {listed}"
+        skipped = counted(len(labels), "sample")
+        yield f"skipped {skipped} in which input {name!r} holds NaN or infinity: {listed}"
 
 
 def _fidelity_warnings(outputs: Iterable[OutputFidelity]) -> Iterable[str]:

@@ -77,6 +77,7 @@ class Percentile(MinMax):
     def _choose(self, extremes: Range) -> Range:
         # The edge that is further from zero, so that a bin is either kept whole or cut whole.
         edges = ((self._bins.astype(np.uint32) << 16) | 0xFFFF).view(np.float32)
+        edges[self._bins % 2**15 == 0] = 0
         usable = np.abs(edges) < FILL_MAGNITUDE
         order = np.argsort(edges[usable])
         edges, running = edges[usable][order], np.cumsum(self._counts[usable][order])

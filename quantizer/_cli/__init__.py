@@ -3,8 +3,6 @@
 import sys
 from collections.abc import Sequence
 
-import click
-
 from quantizer._cli import graphs, quantize, running
 from quantizer._cli.output import say_error
 from quantizer._errors import OptionError, QuantizerError

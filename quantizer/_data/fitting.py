@@ -39,9 +39,8 @@ def _names_for(names: list[str], ports: Sequence[Port]) -> list[str]:
         candidates = [name for name in names if name not in LABEL_NAMES]
         found = ["x" if "x" in names else candidates[0] if len(candidates) == 1 else None]
     if missing := [port for port, name in zip(ports, found, strict=True) if name is None]:
-        raise DataError(
-            f"no array is named after the input {_listed(missing)}; found {', '.join(map(repr, names)) or 'none'}"
-        )
+        present = ", ".join(map(repr, names)) or "none"
+        raise DataError(f"no array is named after the input {_listed(missing)}; found {present}")
     return [name for name in found if name is not None]
 
 
@@ -60,9 +59,11 @@ def fitted_shape(shape: Shape, port: Port) -> Shape | None:
     dimensions = port.tensor.dimensions
     if shape_fits(shape, dimensions):
         return shape
+    if shape[:1] == (1,) and shape_fits(shape[1:], dimensions):
+        return shape[1:]
     one = (1, *dimensions[1:]) if dimensions else ()
     # The batch axis, and a last axis of one channel, are often left out.
-    candidates = [shape, (1, *shape), shape[1:] if shape[:1] == (1,) else shape]
+    candidates = [shape, (1, *shape)]
     if len(dimensions) > 2 and dimensions[-1] == 1:
         candidates += [(*shape, 1), (1, *shape, 1)]
     return next((candidate for candidate in candidates if shape_fits(candidate, one)), None)

@@ -27,7 +27,7 @@ def _layout(port: Port) -> tuple[int, int, int, bool]:
 
 def load_image(path: Path, port: Port) -> tuple[Array, int]:
     """Pixels from 0 to 255, stretched to the input's size, and the axis of their channels."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     height, width, channels, channels_first = _layout(port)
     try:
@@ -40,7 +40,7 @@ def load_image(path: Path, port: Port) -> tuple[Array, int]:
             size = (width if width > 0 else image.width, height if height > 0 else image.height)
             image = image.convert(_MODES[channels]).resize(size, Image.Resampling.BILINEAR)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = "it is not a valid image" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "it is not a valid image" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"it cannot be decoded: {cause}") from error
     pixels = np.atleast_3d(np.asarray(image))
     return (pixels.transpose(2, 0, 1), -3) if channels_first else (pixels, -1)

@@ -18,7 +18,7 @@ def _numbers(option: str, value: ArrayLike | None, default: float) -> list[float
     except (TypeError, ValueError) as error:
         raise OptionError(f"{option} must be a number, or one number for each channel") from error
     if not numbers.size or not np.isfinite(numbers).all() or (option == "std" and not numbers.all()):
-        raise OptionError(f"{option} must be finite{' and not zero' * (option == 'std')}, not {value}")
+        raise OptionError(f"{option} must be finite{' and not zero' * (option == 'std')}, not {value!r}")
     return list(numbers.tolist())
 
 

@@ -30,7 +30,11 @@ class Node:
     marks: set[Mark] = field(default_factory=set, init=False)
 
     def clone(self, **changes: Any) -> Node:
-        own = {"options": dict(self.options), "bodies": dict(self.bodies), "extras": dict(self.extras)}
+        own: dict[str, Any] = {
+            "options": dict(self.options),
+            "bodies": dict(self.bodies),
+            "extras": dict(self.extras),
+        }
         return replace(self, **(own | changes))
 
     def input(self, position: int) -> Tensor:

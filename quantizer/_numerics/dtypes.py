@@ -62,7 +62,7 @@ def unpack_bits(packed: Array, dtype: DType, count: int) -> Array:
     """One byte for each 2-bit or 4-bit value. The file holds the first value in the lowest bits."""
     shifts = np.arange(8 - dtype.bits, -1, -dtype.bits, dtype=np.uint8)
     at_top = (packed[:, None] << shifts).view(dtype.numpy)
-    return (at_top >> (8 - dtype.bits)).reshape(-1)[:count]
+    return np.ravel(at_top >> (8 - dtype.bits))[:count]
 
 
 def pack_bits(values: Array, dtype: DType) -> Array:

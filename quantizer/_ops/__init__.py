@@ -29,7 +29,9 @@ _FAMILIES = (
     softmax,
     weighted,
 )
-OPERATORS = {operator.name: operator for family in _FAMILIES for operator in family.OPERATORS}
+OPERATORS: dict[str, Operator] = {
+    operator.name: operator for family in _FAMILIES for operator in family.OPERATORS
+}
 
 
 def definition_of(node: Node) -> Operator:

@@ -71,7 +71,7 @@ def _hard_swish(node: Node) -> Compute:
 
     def times(values: Array, multiplier: Multiplier) -> Array:
         mantissa = min((int(multiplier.mantissa) + 2**15) >> 16, 2**15 - 1)
-        return (values * mantissa + 2**14) >> 15
+        return np.asarray((values * mantissa + 2**14) >> 15)
 
     def shift_left(values: Array, bits: int) -> Array:
         return np.asarray(np.clip(values << min(bits, 16), *DType.INT16.limits))

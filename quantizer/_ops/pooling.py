@@ -40,7 +40,7 @@ def _average_pool(node: Node) -> Compute:
         # Raw codes are averaged, over the cells that lie inside the image.
         window = pool_window(node, codes.shape)
         sums, counts = (
-            np.sum(window.views(cells, fill=0), axis=0, dtype=np.int64)
+            np.stack(window.views(cells, fill=0)).sum(axis=0, dtype=np.int64)
             for cells in (codes, np.ones_like(codes[:1, :, :, :1]))
         )
         return _divide_half_away(sums, counts).clip(*bounds).astype(np.int8)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer._errors import ModelError
-from quantizer._graph import Buffer, Graph, Mark, Node, Tensor
+from quantizer._graph import Buffer, Graph, Mark, Node
 from quantizer._numerics import Array, QParams, Shape
 from quantizer._ops.layout import RESHAPES
 from quantizer._passes.dequantization import is_pure

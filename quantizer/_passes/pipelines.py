@@ -29,7 +29,7 @@ def _simplifications(model: Model) -> list[Pass]:
 
 def optimize(model: Model, evaluate: Evaluate) -> bool:
     """The float passes. Compressed weights stay compressed."""
-    folding = [
+    folding: list[Pass] = [
         legalization.split_concatenation_activations,
         dequantization.mark_conversions,
         partial(fold_constants, evaluate=evaluate),
@@ -46,7 +46,7 @@ def legalize(model: Model) -> bool:
 def prepare_for_quantizing(model: Model, evaluate: Evaluate, *, for_int16: bool) -> None:
     """For a model that has been legalized."""
     legalization.unshare_bodies(model)
-    expansion = [
+    expansion: list[Pass] = [
         dequantization.mark_conversions,
         expand_weights,
         partial(fold_constants, evaluate=evaluate, may_copy_shared=True),
@@ -62,7 +62,9 @@ def _share_equal_constants(model: Model) -> None:
     first_seen: dict[bytes, Buffer] = {}
     for tensor in (tensor for graph in model.graphs for tensor in graph.tensors):
         if tensor.buffer and tensor.is_constant:
-            tensor.buffer = first_seen.setdefault(hashlib.sha256(tensor.buffer.bytes).digest(), tensor.buffer)
+            tensor.buffer = first_seen.setdefault(
+                hashlib.sha256(tensor.buffer.bytes.data).digest(), tensor.buffer
+            )
 
 
 def clean_up(model: Model) -> None:

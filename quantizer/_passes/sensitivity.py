@@ -120,7 +120,7 @@ class _Finder:
         )
         if divides_data or seed.op == "LOG":
             return []
-        factors, products, region = {seed.output}, set[Tensor](), []
+        factors, products, region = {seed.output}, set[Tensor](), list[Node]()
         frontier = set(seed.output.consumers)
         while frontier and len(region) < 2 * _REACH:
             node = min(frontier, key=self._order.__getitem__)

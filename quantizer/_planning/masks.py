@@ -126,7 +126,7 @@ class _MaskCutter:
                 if (t := node.input(at)) in self._masked
             }
             if len(signs) == 1 and all(spans):
-                return _Masked(signs.pop(), Range(*np.sum(spans, axis=0).tolist()))
+                return _Masked(signs.pop(), Range(*np.sum([span for span in spans if span], axis=0).tolist()))
         elif node.op in MOVEMENT and node.op not in ("MINIMUM", "REDUCE_MIN", "TOPK_V2"):
             sources = [node.input(position) for position in definition_of(node).data_positions(node)]
             signs = {self._masked[tensor].sign for tensor in sources if tensor in self._masked}

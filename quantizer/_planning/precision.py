@@ -156,7 +156,7 @@ class _Ends:
         return self._types.get(use) or self._plan.types.get(use.node)
 
     def _written_as(self, tensor: Tensor) -> DType | None:
-        return self._types.get(tensor) or (tensor.producer and self._plan.types.get(tensor.producer))
+        return self._types.get(tensor) or (self._plan.types.get(tensor.producer) if tensor.producer else None)
 
 
 def _is_tested(tensor: Tensor) -> bool:
@@ -165,9 +165,9 @@ def _is_tested(tensor: Tensor) -> bool:
 
 def _settle_reasons(model: Model, plan: Plan) -> None:
     """Leaves a reason on exactly the operators that stay above int8, and enforces the fallback."""
-    quantized: set[Use | Tensor] = {
-        end for passage in plan.passages for end in (*passage.reads, *passage.arrivals)
-    }
+    quantized: set[Use | Tensor] = set()
+    for passage in plan.passages:
+        quantized.update(passage.reads, passage.arrivals)
     for node in filter(computes_in_float, model.nodes()):
         if node.op in (*CALLS, *ACCESSES):
             ends: dict[Use | Tensor, Tensor] = {Use(node, at): t for at, t in enumerate(node.inputs) if t}

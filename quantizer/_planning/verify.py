@@ -89,7 +89,8 @@ def _check_operator(node: Node, definition: Operator) -> Iterator[str]:
     if all(tensor.is_constant for tensor in operands if tensor.is_quantized) and definition.name in _HYBRIDS:
         return
     if len({tensor.dtype for tensor in operands}) > 1:
-        yield f"its operands mix the types {', '.join(dict.fromkeys(str(tensor.dtype) for tensor in operands))}"
+        types = dict.fromkeys(str(tensor.dtype) for tensor in operands)
+        yield f"its operands mix the types {', '.join(types)}"
         return
     if bare := [tensor for tensor in operands if tensor.qparams is None]:
         yield f"{bare[0].name!r} has no scale"
@@ -108,7 +109,8 @@ def _check_operator(node: Node, definition: Operator) -> Iterator[str]:
         if not rescales and (
             other := next((t for t in operands if not _same(t.params, operands[0].params)), None)
         ):
-            yield f"{operands[0].name!r} ({operands[0].qparams}) and {other.name!r} ({other.qparams}) must have the same parameters"
+            pair = " and ".join(f"{tensor.name!r} ({tensor.qparams})" for tensor in (operands[0], other))
+            yield f"{pair} must have the same parameters"
     elif definition.constraint is Constraint.FIXED:
         fixed = definition.fixed.get(DType.INT8 if dtype is DType.UINT8 else dtype)
         if fixed and not _same(node.output.params, fixed, offset=128 * (dtype is DType.UINT8)):

@@ -61,6 +61,7 @@ def summary(report: Report) -> str:
     share = report.quantized_bytes / report.float_bytes
     int16 = f"{report.int16_operators} in int16, " if report.int16_operators else ""
     ignored = f" ({counted(report.ignored_files, 'other file')} ignored)" if report.ignored_files else ""
+    checked = counted(report.checked_samples, "calibration sample")
     more_repairs = len(report.repairs) - _REPAIRS_SHOWN
     sections = {
         "Calibration": [f"{counted(report.samples, 'sample')}{ignored}, {report.ranges} ranges"],
@@ -73,8 +74,7 @@ def summary(report: Report) -> str:
         "Repairs": report.repairs[:_REPAIRS_SHOWN]
         + [f"and {more_repairs} more (see --json)"] * (more_repairs > 0),
         "SQNR": [
-            f"{output.sqnr_db:.1f} dB  {shorten(output.name)}  (on {report.checked_samples} calibration samples)"
-            for output in report.outputs
+            f"{output.sqnr_db:.1f} dB  {shorten(output.name)}  (on {checked})" for output in report.outputs
         ],
     }
     rows = [("" if at else title, line) for title, lines in sections.items() for at, line in enumerate(lines)]

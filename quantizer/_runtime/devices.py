@@ -8,7 +8,7 @@ from quantizer._graph import EntryPoint, Model
 from quantizer._numerics import Array
 from quantizer._runtime.executor import Executor
 from quantizer._runtime.litert import LiteRTBackend, LiteRTEngine
-from quantizer._runtime.partition import Backend, Placement
+from quantizer._runtime.partition import Backend, Placement, expands_constant
 from quantizer._runtime.reference import ReferenceBackend
 
 DEVICES = ("cpu", "reference", "litert")
@@ -32,7 +32,8 @@ def open_engine(model: Model, content: bytes, device: str, threads: int, strict:
     executor = Executor(model, backends)
     handed_over = [placement for placement in executor.placements if placement.backend == LiteRTBackend.name]
     if strict and handed_over:
-        first, more = handed_over[0], len(handed_over) - 1
+        first = min(handed_over, key=lambda placement: expands_constant(placement.node))
+        more = len(handed_over) - 1
         raise ModelError(
             f"strict mode hands no operator to LiteRT, but {first.node} needs it: {first.reason}"
             + (f" (and so do {more} more)" if more else "")

@@ -58,7 +58,7 @@ def test_every_quantized_graph_is_valid_and_runs_everywhere(seed):
     result = quantizer.quantize(content, samples, fallback=fallback, io_type=io_type).to_bytes()
     assert verify(read_model(result)) == []
 
-    expected = outputs_of(content, samples)
+    expected = outputs_of(content, samples, in_place=False)
     for resolver in (REFERENCE, BUILTIN, XNNPACK):
         for wanted, got in zip(expected, outputs_of(result, samples, resolver), strict=True):
             assert np.sqrt(np.mean((got - wanted) ** 2)) <= 0.1 * np.abs(wanted).max() + 0.02

@@ -18,8 +18,13 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the model corpus 
 
 
 class LiteRT:
-    def __init__(self, content, resolver=BUILTIN):
-        self.interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
+    def __init__(self, content, resolver=BUILTIN, in_place=True):
+        """Working in place, LiteRT can overwrite a tensor that a chain of RESHAPEs still shares."""
+        self.interpreter = Interpreter(
+            model_content=content,
+            experimental_op_resolver_type=resolver,
+            experimental_preserve_all_tensors=not in_place,
+        )
         self.interpreter.allocate_tensors()
 
     def raw(self, inputs):
@@ -54,9 +59,9 @@ def decode(value, detail):
     return (value.astype(np.float32) - zero_point) * scale if scale else value
 
 
-def outputs_of(content, samples, resolver=BUILTIN):
+def outputs_of(content, samples, resolver=BUILTIN, in_place=True):
     """For each output, its values over all samples, flat."""
-    judge = LiteRT(content, resolver)
+    judge = LiteRT(content, resolver, in_place)
     columns = zip(*(judge.real(sample) for sample in samples), strict=True)
     return [np.concatenate([value.ravel() for value in column]) for column in columns]
 

@@ -15,7 +15,7 @@ def optimized_model(content):
 
 
 def assert_same_results(before, after, samples):
-    judges = LiteRT(before), LiteRT(after)
+    judges = LiteRT(before, in_place=False), LiteRT(after, in_place=False)
     for sample in samples:
         for expected, actual in zip(*(judge.raw(sample) for judge in judges), strict=True):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)

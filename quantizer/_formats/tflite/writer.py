@@ -68,7 +68,7 @@ class _Writer:
         table.metadataBuffer = [
             self._buffer(buffer) for buffer in model.extras.get("unnamed_metadata", ())
         ] or None
-        table.buffers = [_AlignedBuffer(buffer and buffer.bytes) for buffer in self._buffers]
+        table.buffers = [_AlignedBuffer(buffer.bytes if buffer else None) for buffer in self._buffers]
 
         size = sum(buffer.bytes.size + _ALIGNMENT for buffer in self._buffers if buffer)
         if size > _MAX_CONSTANT_BYTES:

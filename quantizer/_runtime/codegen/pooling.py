@@ -16,7 +16,7 @@ class _Pool(NamedTuple):
     """One window, for one vector of channels."""
 
     cells: Iterator[Value]  # Iterating emits the loops over them.
-    count: Value
+    area: Value
     target: Pointer
     lanes: int
 
@@ -37,7 +37,7 @@ def average(emit: Emitter, node: Node) -> None:
         for cell in pool.cells:
             total.value += cell.to(I32)
         # There is no vector division of integers. In float64 a tie stays a tie, and nothing else becomes one.
-        mean = total.value.to(F64) / pool.count.to(F64).splat(pool.lanes)
+        mean = total.value.to(F64) / pool.area.to(F64).splat(pool.lanes)
         pool.target.store(mean.intrinsic("round").to(I32).clamp(*bounds).to(I8))
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from quantizer._numerics import Array
 from quantizer._numerics.fixed_point import INT32_MAX, Multiplier
 from quantizer._runtime.codegen.emitter import Emitter, element_of
 from quantizer._runtime.codegen.values import I8, I16, I32, I64, Index, Value
@@ -15,7 +16,7 @@ class PerChannel:
     """A number for each channel, or one for all. The table must be padded to whole vectors."""
 
     def __init__(self, emit: Emitter, values: ArrayLike, dtype: type = np.int32) -> None:
-        array = np.asarray(values).astype(dtype).reshape(-1)
+        array: Array = np.asarray(values).astype(dtype).reshape(-1)
         self._emit, self._element, self._first = emit, element_of(array.dtype), array[0].item()
         self._table = None if np.all(array == array[0]) else emit.table(array)
 

@@ -1,0 +1,159 @@
+import numpy as np
+import pytest
+
+from quantizer import DataError, OptionError
+from tests.support.feeding import fed, model_taking
+
+X = np.arange(5 * 6, dtype=np.float32).reshape(5, 2, 3)
+
+
+def save(path, *array, **arrays):
+    (np.savez if arrays else np.save)(path, *array, **arrays)
+    return path
+
+
+def folder_of(path, parts):
+    for index, part in enumerate(parts):
+        np.save(path / f"{index}.npy", part)
+    np.save(path / "labels.npy", np.arange(5))
+    return path
+
+
+def reusing_its_buffer():
+    buffer = np.empty((1, 2, 3), np.float32)
+    for row in X:
+        buffer[0] = row
+        yield buffer
+
+
+SOURCES = {
+    "array": lambda path: X,
+    "array with a batch axis": lambda path: X[:, None],
+    "other type": lambda path: X.astype(">i2"),
+    "fortran order": lambda path: np.asfortranarray(X),
+    "npy": lambda path: save(path / "d.npy", X),
+    "npz with the only array": lambda path: save(path / "d.npz", anything=X, y=np.arange(5)),
+    "npz with x": lambda path: str(save(path / "d.npz", x=X, other=X + 1, labels=np.arange(5))),
+    "npz by tensor name": lambda path: save(path / "d.npz", a=X, x=X + 1),
+    "npz by signature name": lambda path: save(path / "d.npz", a_key=X, x=X + 1),
+    "folder of samples": lambda path: folder_of(path, X),
+    "folder of stacks": lambda path: folder_of(path, [X[:1], X[1:]]),
+    "dictionary": lambda path: {"a": X},
+    "list": lambda path: list(X),
+    "nested lists": lambda path: X.tolist(),
+    "generator": lambda path: (row[None] for row in X),
+    "generator that reuses its buffer": lambda path: reusing_its_buffer(),
+    "batches with labels": lambda path: [(X[:2], np.arange(2)), (X[2:], np.arange(3))],
+    "dictionaries with labels": lambda path: [({"a": row}, 1) for row in X],
+    "representative dataset": lambda path: lambda: ([row[None]] for row in X),
+    "with a signature key": lambda path: [("main", {"a_key": row}) for row in X],
+}
+
+
+@pytest.mark.parametrize("form", SOURCES)
+def test_every_form_gives_the_same_samples(form, tmp_path):
+    samples, stream = fed(model_taking((1, 2, 3)), SOURCES[form](tmp_path))
+    np.testing.assert_array_equal(np.array(samples), X[:, None, None], strict=True)
+    assert stream.normalizer.used == ["none: arrays are taken as ready for the model"]
+
+
+@pytest.mark.parametrize(
+    "source", [{"b": X[:, 0], "a_key": X}, [[row, row[0]] for row in X], zip(X, X[:, 0], strict=True)]
+)
+def test_several_inputs_go_by_name_or_by_order(source):
+    samples, _ = fed(model_taking((1, 2, 3), (1, 3)), source)
+    assert [(a.tolist(), b.tolist()) for a, b in samples] == [
+        ([row.tolist()], [row[0].tolist()]) for row in X
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "expected"),
+    [
+        ((2, 3), (2, 3), [(2, 3)]),
+        ((2, 3), (2, 1, 2, 3), [(2, 3)] * 2),
+        ((1, 2, 3, 1), (2, 2, 3), [(1, 2, 3, 1)] * 2),
+        ((-1, 3), (2, 3), [(1, 3)] * 2),
+        ((1, -1, 3), (2, 7, 3), [(1, 7, 3)] * 2),
+        ((-1,), (7,), [(7,)]),
+        ((1,), (3,), [(1,)] * 3),
+        ((), (3,), [()] * 3),
+    ],
+)
+def test_how_an_array_is_cut_into_samples(shape, given, expected):
+    assert [array.shape for (array,) in fed(model_taking(shape), np.ones(given))[0]] == expected
+
+
+def test_a_fixed_batch_is_filled_up():
+    samples, _ = fed(model_taking((2, 2, 3)), X)
+    np.testing.assert_array_equal(np.concatenate([array for (array,) in samples]), X[[0, 1, 2, 3, 4, 4]])
+
+
+def test_mean_and_std_apply_to_arrays_too():
+    samples, stream = fed(model_taking((1, 2, 3)), X.astype(np.uint8), mean=[1, 2, 3], std=2)
+    np.testing.assert_array_equal(np.array(samples)[:, 0, 0], (X - [1, 2, 3]) / 2)
+    assert stream.normalizer.used == ["mean 1,2,3, std 2 (as given)"]
+
+
+def test_integer_inputs_are_not_normalized_and_quantized_ones_are_encoded():
+    assert fed(model_taking((1, 2), dtype="int32"), np.array([[7, 9]]), mean=5)[0][0][0].tolist() == [[7, 9]]
+    encoded = model_taking((1, 2), dtype="int8", q=(0.5, -1))
+    assert fed(encoded, np.array([[3.0, 999]]))[0][0][0].tolist() == [[5, 127]]
+    assert fed(encoded, np.int8([[3, 9]]))[0][0][0].tolist() == [[3, 9]]
+
+
+def test_a_limit_stops_an_endless_generator():
+    assert len(fed(model_taking((1, 2, 3)), ([X[0]] for _ in iter(int, 1)), limit=3)[0]) == 3
+
+
+def test_samples_that_are_not_finite_are_skipped_by_name(tmp_path):
+    parts = X.astype(np.float64)
+    parts[1, 0, 0], parts[3, 1, 1] = np.nan, 1e300
+    samples, stream = fed(model_taking((1, 2, 3)), folder_of(tmp_path, parts))
+    assert (len(samples), stream.nonfinite) == (
+        3,
+        {"a_key": [str(tmp_path / "1.npy"), str(tmp_path / "3.npy")]},
+    )
+
+
+def written(path, content):
+    path.write_bytes(content)
+    return path
+
+
+REFUSED = {
+    "does not exist": lambda path: path / "missing",
+    "holds no images": lambda path: written(path / "notes.txt", b"").parent,
+    "not a folder, an image": lambda path: written(path / "d.txt", b""),
+    "not a valid NumPy file": lambda path: written(path / "d.npy", b"text"),
+    "d.npz: it is not a valid": lambda path: written(path / "d.npz", b"PK\x03\x04 cut"),
+    "never unpickled": lambda path: save(path / "d.npy", np.array([{}])),
+    r"d.npz: no array is named after the input 'a_key'; found 'p', 'q'": lambda path: save(
+        path / "d.npz", p=X, q=X
+    ),
+    r"shape \[5, 3, 2\] does not fit the input 'a_key', which takes \[1, 2, 3\]": lambda path: X.reshape(
+        5, 3, 2
+    ),
+    "item 1: .* not real numbers": lambda path: [X[0], X[0] * 1j],
+    "no usable samples": lambda path: X[:0],
+    "NaN or infinity in every sample": lambda path: X * np.nan,
+    "no signature 'other'": lambda path: [("other", X[0])],
+    "not as int": lambda path: 5,
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_unusable_data_is_refused_with_its_cause(cause, tmp_path):
+    with pytest.raises(DataError, match=cause):
+        fed(model_taking((1, 2, 3)), REFUSED[cause](tmp_path))
+
+
+def test_other_refusals():
+    with pytest.raises(DataError, match="5 for 'a_key', 4 for 'b_key'"):
+        fed(model_taking((1, 2, 3), (1, 3)), {"a": X, "b": X[:4, 0]})
+    with pytest.raises(DataError, match="cannot hold"):
+        fed(model_taking((1, 2, 3), dtype="int32"), X + 0.5)
+    with pytest.raises(DataError, match="has 2 values"):
+        fed(model_taking((1, 2, 3)), X, mean=[1, 2])
+    with pytest.raises(OptionError, match="not zero"):
+        fed(model_taking((1, 2, 3)), X, std=0)

@@ -1,0 +1,103 @@
+import flatbuffers
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as fb
+from PIL import Image
+
+from quantizer import DataError
+from tests.support.feeding import fed, model_taking
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
+
+
+@pytest.fixture
+def photo(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "photo.PNG")
+    return tmp_path
+
+
+def with_normalization(net, mean, std):
+    builder = flatbuffers.Builder()
+
+    def table(slots):
+        builder.StartObject(max(slots) + 1)
+        for slot, value in slots.items():
+            add = builder.PrependUint8Slot if value == 1 else builder.PrependUOffsetTRelativeSlot
+            add(slot, value, 0)
+        return builder.EndObject()
+
+    def listed(offset):
+        builder.StartVector(4, 1, 4)
+        builder.PrependUOffsetTRelative(offset)
+        return builder.EndVector()
+
+    options = table(dict(enumerate(builder.CreateNumpyVector(np.float32(values)) for values in (mean, std))))
+    tensor = table({4: listed(table({0: 1, 1: options}))})
+    builder.Finish(table({3: listed(table({2: listed(tensor)}))}), b"M001")
+    net.model.metadata = [fb.MetadataT("TFLITE_METADATA", net.buffer(bytes(builder.Output())))]
+    return net
+
+
+def test_images_are_resized_and_go_to_the_unit_interval(photo):
+    ((sample,),), stream = fed(model_taking((1, 3, 4, 3)), photo)
+    expected = np.asarray(Image.fromarray(PIXELS).resize((4, 3), Image.Resampling.BILINEAR))
+    np.testing.assert_allclose(sample, expected[None] / 255, rtol=1e-6)
+    assert "0..1" in stream.normalizer.used[0]
+
+
+def test_the_metadata_outranks_the_default_and_the_flags_outrank_both(photo):
+    net = with_normalization(model_taking((1, 6, 10, 3)), [100, 110, 120], [50])
+    ((sample,),), stream = fed(net, photo)
+    np.testing.assert_allclose(sample[0], (PIXELS - np.float32([100, 110, 120])) / 50)
+    assert stream.normalizer.used == ["mean 100,110,120, std 50 (from the model's metadata)"]
+    np.testing.assert_allclose(fed(net, photo, std=2)[0][0][0][0], PIXELS / 2)
+    np.testing.assert_array_equal(fed(net, PIXELS)[0][0][0][0], PIXELS)
+
+
+def test_other_layouts(photo):
+    def first(shape, **options):
+        return fed(model_taking(shape), photo, **{"std": 1} | options)[0][0][0]
+
+    np.testing.assert_array_equal(first((1, -1, -1, 3))[0], PIXELS)
+    np.testing.assert_array_equal(
+        first((1, 3, 6, 10), mean=[0, 1, 2])[0], (PIXELS - [0.0, 1, 2]).transpose(2, 0, 1)
+    )
+    grey = np.asarray(Image.fromarray(PIXELS).convert("L"))
+    np.testing.assert_array_equal(first((1, 6, 10, 1))[0, ..., 0], grey)
+    np.testing.assert_array_equal(first((1, 6, 10))[0], grey)
+
+
+@pytest.mark.parametrize("form", ["alpha", "palette", "16-bit", "rotated"])
+def test_the_same_picture_gives_the_same_sample_however_it_is_saved(form, tmp_path):
+    grey, exif = Image.fromarray(PIXELS[..., 0]), Image.Exif()
+    if form == "rotated":
+        exif[0x0112] = 6
+    image = {
+        "alpha": grey.convert("RGBA"),
+        "palette": grey.convert("P"),
+        "16-bit": Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257),
+        "rotated": grey.rotate(90, expand=True),
+    }[form]
+    image.save(tmp_path / "é 1.png", exif=exif)
+    np.testing.assert_array_equal(
+        fed(model_taking((1, 6, 10, 3)), tmp_path, std=1)[0][0][0][0], PIXELS[..., [0] * 3]
+    )
+
+
+def test_litter_is_counted_and_a_limit_draws_from_every_class(tmp_path):
+    for label in (10, 20):
+        (tmp_path / str(label)).mkdir()
+        for name in ("a.png", "b.bmp", "c.png"):
+            Image.new("L", (1, 1), label).save(tmp_path / str(label) / name)
+    for name in (".DS_Store", "._a.png", "README.md"):
+        (tmp_path / name).write_text("litter")
+    samples, stream = fed(model_taking((1, 1, 1, 1)), tmp_path, std=1, limit=3)
+    assert ([sample.item() for (sample,) in samples], stream.ignored_files) == ([10, 10, 20], 3)
+
+
+def test_a_broken_image_and_a_model_that_takes_none_are_refused(photo):
+    with pytest.raises(DataError, match="not that of an image"):
+        fed(model_taking((1, 640)), photo)
+    (photo / "z.jpg").write_text("not an image")
+    with pytest.raises(DataError, match=r"z\.jpg: it cannot be decoded"):
+        fed(model_taking((1, 6, 10, 3)), photo)

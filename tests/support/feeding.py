@@ -1,0 +1,20 @@
+"""What a model would be fed from a source of data."""
+
+from quantizer._api.data import open_samples
+from quantizer._formats import read_model
+from tests.support.net import Net
+
+
+def model_taking(*shapes, dtype="float32", q=None):
+    """Its inputs are named a, b, ..., and a_key, b_key, ... in the signature."""
+    net = Net()
+    inputs = [
+        net.input(*shape, dtype=dtype, name=name, q=q) for name, shape in zip("abc", shapes, strict=False)
+    ]
+    net.returns(*inputs, signature="main")
+    return net
+
+
+def fed(net, source, mean=None, std=None, limit=None):
+    stream = open_samples(read_model(net.build()), source, mean, std, limit, skip_nonfinite=True)
+    return [sample.arrays for sample in stream], stream
