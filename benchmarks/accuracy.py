@@ -1,6 +1,6 @@
 """Quantizes each model of the corpus, and scores it in LiteRT beside what other tools reached.
 
-    python benchmarks/accuracy.py ../shared [NAME ...]
+python benchmarks/accuracy.py ../shared [NAME ...]
 """
 
 import json
@@ -19,14 +19,18 @@ def output_of(*arguments: object) -> str:
 
 def peer_sqnr(record: dict, tool: str) -> str:
     """The last int8 run that worked. Earlier ones failed, or left the weights in float."""
-    runs = [run for run in record["results"] if (run["tool"], run["mode"]) == (tool, "int8") and "sqnr_db" in run]
+    runs = [
+        run for run in record["results"] if (run["tool"], run["mode"]) == (tool, "int8") and "sqnr_db" in run
+    ]
     return f"{runs[-1]['sqnr_db'][0]:.2f}" if runs else "fails"
 
 
 def main(shared: Path, names: list[str]) -> None:
     scorer = shared / "tools" / "score.py"
     baselines = json.loads((shared / "corpus" / "baselines.json").read_text())["models"]
-    print("| Model | Ours | TensorFlow converter | ai-edge-quantizer | Top-1, float / ours | Float operators |")
+    print(
+        "| Model | Ours | TensorFlow converter | ai-edge-quantizer | Top-1, float / ours | Float operators |"
+    )
     print("|---|--:|--:|--:|--:|--:|")
     for name in names or baselines:
         with tempfile.TemporaryDirectory() as folder:

@@ -27,6 +27,7 @@ class Node:
     intermediates: tuple[Tensor, ...] = ()
     version: int | None = None  # None has the writer work it out from the operands.
     extras: dict[str, Any] = field(default_factory=dict)  # Fields that only the file format reads.
+    rounding: str = "reference"  # Whose integer arithmetic a runtime follows: that or "micro".
     marks: set[Mark] = field(default_factory=set, init=False)
 
     def clone(self, **changes: Any) -> Node:

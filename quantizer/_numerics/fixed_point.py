@@ -41,6 +41,17 @@ class Multiplier(NamedTuple):
         shifted = saturating_shift_left(values, self.left_shift)
         return rounding_shift_right(doubling_high_multiply(shifted, self.mantissa), self.right_shift)
 
+    @property
+    def short_mantissa(self) -> Array:
+        return np.asarray(np.minimum((self.mantissa + 2**15) >> 16, 2**15 - 1))
+
+    def apply_reduced(self, values: ArrayLike) -> Array:
+        """For int64 sums: a 16-bit mantissa, and one rounding with ties up."""
+        shift = np.maximum(15 - self.exponent, 1)
+        return np.asarray(
+            (np.multiply(values, self.short_mantissa, dtype=np.int64) + (1 << (shift - 1))) >> shift
+        )
+
 
 def saturating_shift_left(values: ArrayLike, bits: ArrayLike) -> Array:
     wide = np.asarray(values, np.int64)

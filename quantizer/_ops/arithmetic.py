@@ -12,8 +12,6 @@ from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Constraint, Operator, Versions
 from quantizer._ops.integer import centred, int8_params, output_bounds, scale_precision, to_codes
 
-ADD_HEADROOM = 20
-
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
@@ -24,62 +22,61 @@ def is_comparable(params: QParams) -> bool:
 
 @dataclass(frozen=True)
 class CommonScale:
-    """Two int8 inputs are shifted left and brought to one scale before they are added or subtracted."""
+    """ADD, SUB and SQUARED_DIFFERENCE shift both inputs left and bring them to one scale first."""
 
+    headroom: int
     inputs: tuple[Multiplier, Multiplier]
-    scale: float
+    output: Multiplier
 
     @classmethod
-    def of(cls, node: Node, headroom: int) -> "CommonScale":
-        left, right, _ = int8_params(node.input(0), node.input(1), node.output)
+    def of(cls, node: Node) -> "CommonScale":
+        left, right, target = int8_params(node.input(0), node.input(1), node.output)
+        headroom, power = (7, 2) if node.op == "SQUARED_DIFFERENCE" else (20, 1)
         common = 2 * max(left.scale, right.scale)
-        return cls(
-            (Multiplier.of(left.scale / common), Multiplier.of(right.scale / common)), common / 2**headroom
-        )
+        inputs = Multiplier.of(left.scale / common), Multiplier.of(right.scale / common)
+        return cls(headroom, inputs, Multiplier.of((common / 2**headroom) ** power / target.scale))
 
 
-def _on_common_scale(
-    node: Node, headroom: int, combine: Callable[[Array, Array], Array], power: int
-) -> Compute:
-    common, target, bounds = CommonScale.of(node, headroom), node.output.params, output_bounds(node)
-    multiplier = Multiplier.of(common.scale**power / target.scale)
+def _on_common_scale(combine: Callable[[Array, Array], Array]) -> Callable[[Node], Compute]:
+    def kernel(node: Node) -> Compute:
+        common, target, bounds = CommonScale.of(node), node.output.params, output_bounds(node)
 
-    def compute(*operands: Array) -> Array:
-        left, right = (
-            rescale.apply(centred(codes, tensor.params) << headroom)
-            for codes, tensor, rescale in zip(operands, node.present_inputs, common.inputs, strict=True)
-        )
-        return to_codes(multiplier.apply(combine(left, right)), target, bounds)
+        def compute(*operands: Array) -> Array:
+            left, right = (
+                rescale.apply(centred(codes, tensor.params) << common.headroom)
+                for codes, tensor, rescale in zip(operands, node.present_inputs, common.inputs, strict=True)
+            )
+            return to_codes(common.output.apply(combine(left, right)), target, bounds)
 
-    return compute
+        return compute
 
-
-def _add(node: Node) -> Compute:
-    return _on_common_scale(node, ADD_HEADROOM, np.add, power=1)
+    return kernel
 
 
-def _subtract(node: Node) -> Compute:
-    return _on_common_scale(node, ADD_HEADROOM, np.subtract, power=1)
+_add, _subtract = _on_common_scale(np.add), _on_common_scale(np.subtract)
+_squared_difference = _on_common_scale(lambda left, right: (left - right) ** 2)
 
 
-def _squared_difference(node: Node) -> Compute:
-    return _on_common_scale(node, 7, lambda left, right: (left - right) ** 2, power=2)
+def product_multiplier(node: Node) -> Multiplier:
+    """For MUL, and for the negative side of PRELU."""
+    left, right, target = int8_params(node.input(0), node.input(1), node.output)
+    return Multiplier.of(scale_precision()(left.scale) * right.scale / target.scale)
+
+
+def identity_multiplier(node: Node) -> Multiplier:
+    """For the positive side of PRELU."""
+    return Multiplier.of(scale_precision()(node.input(0).params.scale) / node.output.params.scale)
 
 
 def _multiply(node: Node) -> Compute:
-    left, right, target = int8_params(node.input(0), node.input(1), node.output)
-    multiplier = Multiplier.of(scale_precision()(left.scale) * right.scale / target.scale)
-    bounds = output_bounds(node)
+    multiplier, bounds = product_multiplier(node), output_bounds(node)
+    left, right, target = (tensor.params for tensor in (node.input(0), node.input(1), node.output))
     return lambda x, y: to_codes(multiplier.apply(centred(x, left) * centred(y, right)), target, bounds)
 
 
 def _prelu(node: Node) -> Compute:
-    source, slope, target = int8_params(node.input(0), node.input(1), node.output)
-    scale = scale_precision()(source.scale)
-    positive, negative = (
-        Multiplier.of(scale / target.scale),
-        Multiplier.of(scale * slope.scale / target.scale),
-    )
+    negative, positive = product_multiplier(node), identity_multiplier(node)
+    source, slope, target = (tensor.params for tensor in (node.input(0), node.input(1), node.output))
 
     def compute(codes: Array, slopes: Array) -> Array:
         x = centred(codes, source)

@@ -40,6 +40,14 @@ def int8_params(*tensors: Tensor) -> list[QParams]:
     return per_tensor_params(*tensors)
 
 
+def code_params(*tensors: Tensor) -> list[QParams]:
+    """The parameters of per-tensor operands that are all int8, or all int16."""
+    types = {tensor.dtype for tensor in tensors}
+    if types not in ({DType.INT8}, {DType.INT16}):
+        raise UnsupportedError(f"no kernel for {' with '.join(sorted(map(str, types)))}")
+    return per_tensor_params(*tensors)
+
+
 def per_tensor_params(*tensors: Tensor) -> list[QParams]:
     for tensor in tensors:
         if tensor.qparams is None or tensor.qparams.is_per_axis:

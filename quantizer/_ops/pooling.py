@@ -48,14 +48,19 @@ def _average_pool(node: Node) -> Compute:
     return compute
 
 
-def _interpolate(node: Node, values: Array, axis: int, size: int) -> Array:
-    """Linear interpolation along one axis, which adds 10 fractional bits."""
-    length = values.shape[axis]
+def bilinear_taps(node: Node, length: int, size: int) -> tuple[Array, Array, Array]:
+    """For each of `size` outputs along an axis: its two sources, and the second's weight in 1/1024."""
     inset = int(bool(node.options.get("align_corners")) and size > 1)
     step = (((length - inset) << 10) + (size - inset) // 2) // (size - inset)
     at = np.arange(size) * step + (step // 2 - 512 if node.options.get("half_pixel_centers") else 0)
     lower, upper = np.clip([at >> 10, (at + 1023) >> 10], 0, length - 1)
-    weight = (at - (lower << 10)).reshape(-1, *[1] * (values.ndim - 1 - axis))
+    return lower, upper, at - (lower << 10)
+
+
+def _interpolate(node: Node, values: Array, axis: int, size: int) -> Array:
+    """Linear interpolation along one axis, which adds 10 fractional bits."""
+    lower, upper, weight = bilinear_taps(node, values.shape[axis], size)
+    weight = weight.reshape(-1, *[1] * (values.ndim - 1 - axis))
     return np.asarray(values.take(lower, axis) * (1024 - weight) + values.take(upper, axis) * weight)
 
 

@@ -24,27 +24,27 @@ def _reduce(node: Node, function: Callable[..., Array], values: Array, axes: Arr
     return np.asarray(function(values, axis=reduced_axes(axes, values.ndim), keepdims=keeps))
 
 
-def _mean(node: Node) -> Compute:
+def sum_multiplier(node: Node, count: int) -> Multiplier:
+    """From the sum of `count` centred codes to steps of the output of a MEAN or SUM."""
     source, target = int8_params(node.input(0), node.output)
-    mantissa, exponent = map(int, Multiplier.of(source.scale / target.scale))
-
-    def compute(codes: Array, axes: Array) -> Array:
-        # The division by the count is folded into the multiplier.
-        count = max(math.prod(codes.shape[axis] for axis in reduced_axes(axes, codes.ndim)), 1)
-        shift = min(count.bit_length() - 1, 32, 31 + exponent)
-        multiplier = Multiplier(np.array((mantissa << shift) // count), np.array(exponent - shift))
-        return to_codes(multiplier.apply(_reduce(node, np.sum, centred(codes, source), axes)), target)
-
-    return compute
+    multiplier = Multiplier.of(source.scale / target.scale)
+    if node.op == "SUM":  # As tflite-micro computes it. LiteRT's reference kernel returns a constant.
+        return multiplier
+    mantissa, exponent = map(int, multiplier)
+    shift = min(count.bit_length() - 1, 32, 31 + exponent)
+    return Multiplier(np.array((mantissa << shift) // count), np.array(exponent - shift))
 
 
 def _sum(node: Node) -> Compute:
-    """As tflite-micro computes it. LiteRT's reference kernel returns a constant."""
     source, target = int8_params(node.input(0), node.output)
-    multiplier = Multiplier.of(source.scale / target.scale)
-    return lambda codes, axes: to_codes(
-        multiplier.apply(_reduce(node, np.sum, centred(codes, source), axes)), target
-    )
+
+    def compute(codes: Array, axes: Array) -> Array:
+        count = max(math.prod(codes.shape[axis] for axis in reduced_axes(axes, codes.ndim)), 1)
+        return to_codes(
+            sum_multiplier(node, count).apply(_reduce(node, np.sum, centred(codes, source), axes)), target
+        )
+
+    return compute
 
 
 def _extreme(name: str, function: Callable[..., Array]) -> Operator:
@@ -62,7 +62,7 @@ OPERATORS = [
         "MEAN",
         Constraint.FREE,
         Versions(2, 3, runtimes={3: "2.4.0"}),
-        _mean,
+        _sum,
         options_table=_OPTIONS,
         grain=max,
     ),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -21,6 +22,14 @@ DENSE_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2)
 TRANSPOSED_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=3)
 
 
+class Rescaling(Enum):
+    """How a sum becomes steps of the output."""
+
+    DOUBLE = auto()  # Multiplier.apply
+    REDUCED = auto()  # Multiplier.apply_reduced
+    FLOAT64 = auto()  # The product in float64, with ties away from zero.
+
+
 @dataclass(frozen=True)
 class Layer:
     """The checked constants of an int8 layer, as every kernel for it needs them."""
@@ -31,6 +40,7 @@ class Layer:
     bias: Array  # One for each output channel, like the factors.
     factors: Array  # From a sum of products to steps of the output.
     bounds: tuple[int, int]
+    rescaling: Rescaling
 
     @classmethod
     def of(cls, node: Node, roles: Weights, rank: int, data_position: int = 0) -> "Layer":
@@ -54,7 +64,8 @@ class Layer:
             raise UnsupportedError("its bias is not one int32 for each channel")
         offsets = bias.value.reshape(-1) if bias else np.zeros(channels, np.int32)
         factors = np.broadcast_to(source.scale * scales / target.scale, channels)
-        return cls(source, target, weights.value, offsets, factors, output_bounds(node))
+        rescaling = Rescaling.FLOAT64 if node.op == "FULLY_CONNECTED" else Rescaling.DOUBLE
+        return cls(source, target, weights.value, offsets, factors, output_bounds(node), rescaling)
 
     def with_bias(self, sums: Array) -> Array:
         """A bias that another tool clipped to int32 wraps around on a device, so it does here."""
@@ -173,9 +184,14 @@ def _dense(node: Node) -> Compute:
     return compute
 
 
+def matmul_factor(node: Node) -> tuple[float, Rescaling]:
+    left, right, target = int8_params(node.input(0), node.input(1), node.output)
+    return float(scale_precision()(left.scale) * right.scale) / target.scale, Rescaling.DOUBLE
+
+
 def _batch_matmul(node: Node) -> Compute:
     left, right, target = int8_params(node.input(0), node.input(1), node.output)
-    multiplier = Multiplier.of(float(scale_precision()(left.scale) * right.scale) / target.scale)
+    multiplier = Multiplier.of(matmul_factor(node)[0])
 
     def operand(codes: Array, params: QParams, option: str) -> Array:
         values = _exact(centred(codes, params))

@@ -7,7 +7,7 @@ from itertools import groupby
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType
 from quantizer._numerics.fixed_point import Multiplier
-from quantizer._ops.arithmetic import ADD_HEADROOM, CommonScale
+from quantizer._ops.arithmetic import CommonScale
 from quantizer._ops.integer import output_bounds
 from quantizer._runtime.codegen.emitter import Emitter
 from quantizer._runtime.codegen.rescale import LANES, Rescale, to_int8
@@ -50,12 +50,12 @@ def dequantize(emit: Emitter, node: Node) -> None:
 
 
 def add(emit: Emitter, node: Node) -> None:
-    common, params, bounds = CommonScale.of(node, ADD_HEADROOM), node.output.params, output_bounds(node)
+    common, params, bounds = CommonScale.of(node), node.output.params, output_bounds(node)
     to_common = [Rescale(emit, multiplier) for multiplier in common.inputs]
-    to_output = Rescale(emit, Multiplier.of(common.scale / params.scale), bounds[0] >= params.zero_point)
+    to_output = Rescale(emit, common.output, bounds[0] >= params.zero_point)
     for operands, target, count in _broadcast_spans(emit, node):
         left, right = (
-            rescale(_centred(codes, tensor) << ADD_HEADROOM)
+            rescale(_centred(codes, tensor) << common.headroom)
             for codes, tensor, rescale in zip(operands, node.present_inputs, to_common, strict=True)
         )
         target.store(to_int8(to_output(left + right), params.zero_point, bounds).first(count))
