@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,7 @@ from quantizer._errors import DataError, OptionError, check_choice
 from quantizer._graph import EntryPoint, Port, entry_points
 from quantizer._numerics import Array
 from quantizer._runtime import DEVICES, open_engine
+from quantizer._runtime.partition import Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +28,34 @@ class Placement:
 class _Outputs(dict[str, Array]):
     """Keyed by the signature's names. The tensors' own names work for look-ups too."""
 
+    __slots__ = ("aliases",)
     aliases: dict[str, str]
 
     def __missing__(self, name: str) -> Array:
         if name not in self.aliases:
             raise KeyError(name)
         return self[self.aliases[name]]
+
+
+_Inputs = Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array
+
+
+class _Call:
+    """One entry point. A small model runs in microseconds, so all that can be prepared is."""
+
+    def __init__(self, entry: EntryPoint, step: Step) -> None:
+        self._entry, self._step = entry, step
+        self._forms = [(port.tensor.shape, port.tensor.dtype.numpy) for port in entry.inputs]
+        self._names = [port.name for port in entry.outputs]
+        self._aliases = {port.tensor.name: port.name for port in entry.outputs}
+
+    def __call__(self, inputs: _Inputs) -> dict[str, Array]:
+        values: list[Any] = inputs if type(inputs) is list else _in_order(inputs, self._entry)
+        if [type(value) is np.ndarray and (value.shape, value.dtype) for value in values] != self._forms:
+            values = list(map(_checked, _in_order(values, self._entry), self._entry.inputs))
+        outputs = _Outputs(zip(self._names, self._step(values)))  # noqa: B905 - the check costs time
+        outputs.aliases = self._aliases
+        return outputs
 
 
 class Runtime:
@@ -59,6 +83,8 @@ class Runtime:
         loaded = load(model)
         self._entries = entry_points(loaded._graphs)
         self._engine = open_engine(loaded._graphs, loaded._content, device, threads, strict)
+        self._calls = {entry.key: _Call(entry, self._engine.runner(entry)) for entry in self._entries}
+        self._calls[None] = self._calls[self._entries[0].key]
 
     @property
     def placements(self) -> list[Placement]:
@@ -74,14 +100,7 @@ class Runtime:
 
         Quantized inputs and outputs are codes, as in LiteRT. Variables keep their state between calls.
         """
-        entry = self._entry(signature)
-        arrays = [
-            _checked(value, port) for value, port in zip(_in_order(inputs, entry), entry.inputs, strict=True)
-        ]
-        results = self._engine.run(entry, arrays)
-        outputs = _Outputs((port.name, result) for port, result in zip(entry.outputs, results, strict=True))
-        outputs.aliases = {port.tensor.name: port.name for port in entry.outputs}
-        return outputs
+        return (self._calls.get(signature) or self._calls[self._entry(signature).key])(inputs)
 
     def _entry(self, signature: str | None) -> EntryPoint:
         for entry in self._entries:

@@ -24,10 +24,10 @@ def calibrate(model: Model, samples: Iterable[Sample], method: str) -> dict[Tens
         [LiteRTBackend(forgetful=True)],
         {tensor: observer.observe for tensor, observer in observers.items()},
     )
-    entries = {entry.key: entry for entry in entry_points(model)}
+    runners = {entry.key: executor.runner(entry) for entry in entry_points(model)}
     for sample in samples:
         try:
-            executor.run(entries[sample.entry.key], sample.arrays)
+            runners[sample.entry.key](sample.arrays)
         except ModelError as error:
             raise ModelError(f"{error} (on {sample.label})") from error
         for observer in observers.values():

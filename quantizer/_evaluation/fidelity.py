@@ -97,7 +97,7 @@ class _Runner:
         inputs = [
             _encoded(array, port.tensor) for array, port in zip(sample.arrays, entry.inputs, strict=True)
         ]
-        outputs = zip(self._engine.run(entry, inputs), entry.outputs, strict=True)
+        outputs = zip(self._engine.runner(entry)(inputs), entry.outputs, strict=True)
         return [
             port.tensor.params.dequantize(array) if port.tensor.is_quantized else array
             for array, port in outputs

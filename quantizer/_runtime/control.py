@@ -27,6 +27,7 @@ def obstacle_to_stepping(model: Model) -> str:
 
 class ControlBackend:
     name = "control"
+    returns_copies = False
 
     def __init__(self, call: Callable[[Graph, Sequence[Array]], list[Array]]) -> None:
         self._call = call

@@ -8,7 +8,7 @@ from quantizer._graph import EntryPoint, Model
 from quantizer._numerics import Array
 from quantizer._runtime.executor import Executor
 from quantizer._runtime.litert import LiteRTBackend, LiteRTEngine
-from quantizer._runtime.partition import Backend, Placement, expands_constant
+from quantizer._runtime.partition import Backend, Placement, Step
 from quantizer._runtime.reference import ReferenceBackend
 
 DEVICES = ("cpu", "reference", "litert")
@@ -18,7 +18,7 @@ class Engine(Protocol):
     @property
     def placements(self) -> list[Placement]: ...
 
-    def run(self, entry: EntryPoint, inputs: Sequence[Array]) -> list[Array]: ...
+    def runner(self, entry: EntryPoint) -> Step: ...
 
 
 def open_engine(model: Model, content: bytes, device: str, threads: int, strict: bool) -> Engine:
@@ -28,11 +28,11 @@ def open_engine(model: Model, content: bytes, device: str, threads: int, strict:
     if device == "cpu":
         from quantizer._runtime.codegen import GeneratedBackend  # LLVM takes a while to load.
 
-        backends.insert(0, GeneratedBackend())
+        backends.insert(0, GeneratedBackend(threads))
     executor = Executor(model, backends)
     handed_over = [placement for placement in executor.placements if placement.backend == LiteRTBackend.name]
     if strict and handed_over:
-        first = min(handed_over, key=lambda placement: expands_constant(placement.node))
+        first = handed_over[0]
         more = len(handed_over) - 1
         raise ModelError(
             f"strict mode hands no operator to LiteRT, but {first.node} needs it: {first.reason}"

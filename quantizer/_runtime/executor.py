@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer._errors import ModelError
-from quantizer._graph import EntryPoint, Graph, Model, Tensor, entry_points
+from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor, entry_points
 from quantizer._numerics import Array
+from quantizer._passes import mark_dequantization
+from quantizer._runtime.constants import expands_constant, is_static, static_value
 from quantizer._runtime.control import ControlBackend, obstacle_to_stepping
 from quantizer._runtime.partition import Backend, Placement, Region, Step, choose_backend, group_regions
 
@@ -15,9 +17,9 @@ Observer = Callable[[Array], None]
 
 
 @dataclass(frozen=True)
-class _Program:
+class GraphProgram:
     constants: dict[Tensor, Array]
-    steps: list[tuple[Region, Step]]
+    steps: list[tuple[Backend, Region, Step]]
 
 
 class Executor:
@@ -26,24 +28,30 @@ class Executor:
     def __init__(
         self, model: Model, backends: Sequence[Backend], observers: dict[Tensor, Observer] | None = None
     ) -> None:
+        mark_dequantization(model)
         self._control = ControlBackend(self.call)
         self._backends = [self._control, *backends]
         self._observers = observers or {}
         self._obstacle = obstacle_to_stepping(model)
-        self._programs: dict[Graph, _Program] = {}
+        self.programs: dict[Graph, GraphProgram] = {}
         self.placements: list[Placement] = []
         for entry in entry_points(model):
             self._prepare(entry.graph)
 
-    def run(self, entry: EntryPoint, inputs: Sequence[Array]) -> list[Array]:
+    def runner(self, entry: EntryPoint) -> Step:
+        graph, steps = entry.graph, self.programs[entry.graph].steps
+        if len(steps) == 1 and not self._observers:
+            backend, region, step = steps[0]
+            if backend.returns_copies and (region.inputs, region.outputs) == (graph.inputs, graph.outputs):
+                return step  # For a small model, the general way would take as long as the kernels.
         # Copies, since a result can be a view of an input, of a constant or of the state.
-        return [np.array(value, order="C") for value in self.call(entry.graph, inputs)]
+        return lambda inputs: [np.array(value, order="C") for value in self.call(graph, inputs)]
 
     def call(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-        program = self._programs[graph]
+        program = self.programs[graph]
         values = dict(program.constants)
         self._record(values, graph.inputs, inputs)
-        for region, step in program.steps:
+        for _, region, step in program.steps:
             self._record(values, region.outputs, step([values[tensor] for tensor in region.inputs]))
         return [values[tensor] for tensor in graph.outputs]
 
@@ -54,35 +62,33 @@ class Executor:
                 observer(array)
 
     def _prepare(self, graph: Graph) -> None:
-        if graph in self._programs:
+        if graph in self.programs:
             return
-        litert = self._backends[-1]
-        choices = {
-            node: (litert, self._obstacle) if self._obstacle else choose_backend(node, self._backends)
-            for node in graph.nodes
-        }
-        chosen = {node: backend for node, (backend, _) in choices.items()}
-        regions = group_regions(graph, chosen, litert, self._observers.__contains__)
-        for node, (backend, reason) in choices.items():
-            if backend is not chosen[node]:
-                reason = "it expands weights for an operator that LiteRT runs"
-            self.placements.append(Placement(node, chosen[node].name, reason))
-
-        needed = [*graph.outputs, *(tensor for _, region in regions for tensor in region.inputs)]
-        self._programs[graph] = _Program(
-            {t: _initial_value(t) for t in needed if t.producer is None and t not in graph.inputs},
-            [(region, backend.compile(region)) for backend, region in regions],
-        )
+        chosen: dict[Node, Backend] = {}
         for node in graph.nodes:
-            if chosen[node] is self._control:
+            if not expands_constant(node):
+                fallback = self._backends[-1], self._obstacle
+                chosen[node], reason = fallback if self._obstacle else choose_backend(node, self._backends)
+                self.placements.append(Placement(node, chosen[node].name, reason))
+            elif observer := self._observers.get(node.output):
+                observer(static_value(node.output))
+
+        regions = group_regions(graph, chosen, self._observers.__contains__)
+        needed = [*graph.outputs, *(tensor for _, region in regions for tensor in region.inputs)]
+        self.programs[graph] = GraphProgram(
+            {t: _initial_value(t) for t in needed if t.producer not in chosen and t not in graph.inputs},
+            [(backend, region, backend.compile(region)) for backend, region in regions],
+        )
+        for node, backend in chosen.items():
+            if backend is self._control:
                 for body in node.called_graphs():
                     self._prepare(body)
 
 
 def _initial_value(tensor: Tensor) -> Array:
     """For a tensor that no operator computes and no caller passes."""
-    if tensor.buffer is not None:
-        return tensor.value
+    if tensor.buffer is not None or is_static(tensor):
+        return static_value(tensor)
     if 0 in tensor.shape:
         return np.zeros(tensor.shape, tensor.dtype.numpy)
     cause = "its values are in another file" if tensor.is_external else "nothing computes it"

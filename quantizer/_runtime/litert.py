@@ -3,8 +3,9 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from quantizer._graph import EntryPoint, Graph, Model, Node
 from quantizer._graph.model import copy_node
 from quantizer._graph.node import tensors_of
 from quantizer._numerics import Array, Shape
+from quantizer._runtime.constants import expands_constant
 from quantizer._runtime.partition import Placement, Region, Step
 
 _stderr_lock = threading.Lock()
@@ -97,20 +99,19 @@ class LiteRTEngine:
     def __init__(self, model: Model, content: bytes, threads: int = 1) -> None:
         self._main = model.graphs[0]
         self._session = _Session(content, threads)
-        self._runners: dict[str | None, Any] = {}
         self.placements = [Placement(node, LiteRTBackend.name) for node in model.nodes()]
 
-    def run(self, entry: EntryPoint, inputs: Sequence[Array]) -> list[Array]:
-        # LiteRT will not touch the first subgraph while it holds a signature's runner, so drop those.
-        if entry.graph is self._main:
-            self._runners.clear()
-            return self._session.run(inputs)
+    def runner(self, entry: EntryPoint) -> Step:
+        return self._session.run if entry.graph is self._main else partial(self._run_signature, entry)
+
+    def _run_signature(self, entry: EntryPoint, inputs: Sequence[Array]) -> list[Array]:
         try:
-            if entry.key not in self._runners:
-                with _without_banner():
-                    self._runners[entry.key] = self._session.interpreter.get_signature_runner(entry.key)
-            feed = {port.name: value for port, value in zip(entry.inputs, inputs, strict=True)}
-            results = self._runners[entry.key](**feed)
+            # Not kept: while it exists, LiteRT refuses to touch the first subgraph.
+            with _without_banner():
+                signature = self._session.interpreter.get_signature_runner(entry.key)
+                results = signature(
+                    **{port.name: value for port, value in zip(entry.inputs, inputs, strict=True)}
+                )
         except (ValueError, RuntimeError) as error:
             raise _refusal(error) from error
         return [np.asarray(results[port.name]) for port in entry.outputs]
@@ -124,6 +125,7 @@ class LiteRTBackend:
     """
 
     name = "litert"
+    returns_copies = True
 
     def __init__(self, threads: int = 1, *, exact: bool = False, forgetful: bool = False) -> None:
         self._threads, self._exact, self._forgetful = threads, exact, forgetful
@@ -170,15 +172,25 @@ class LiteRTBackend:
         return [default, plain]
 
 
+def _with_expansions(nodes: Iterable[Node]) -> dict[Node, None]:
+    """XNNPACK needs weights to be constant, so each region gets its own copy of their expansion."""
+    ordered: dict[Node, None] = {}
+    for node in nodes:
+        producers = [t.producer for t in node.present_inputs if t.producer and expands_constant(t.producer)]
+        ordered |= _with_expansions(producers) | {node: None}
+    return ordered
+
+
 def _model_of(region: Region, input_shapes: list[Shape]) -> Model:
-    tensors = {tensor: tensor.clone() for tensor in tensors_of(region.nodes)}
+    nodes = _with_expansions(region.nodes)
+    tensors = {tensor: tensor.clone() for tensor in tensors_of(nodes)}
     for tensor, shape in zip(region.inputs, input_shapes, strict=True):
         tensors[tensor].shape = shape
     graphs = [
         Graph(
             [tensors[tensor] for tensor in region.inputs],
             [tensors[tensor] for tensor in region.outputs],
-            [copy_node(node, tensors) for node in region.nodes],
+            [copy_node(node, tensors) for node in nodes],
         )
     ]
     for graph in graphs:  # It grows while it is walked.

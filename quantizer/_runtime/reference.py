@@ -10,11 +10,13 @@ from quantizer._graph import Node
 from quantizer._numerics import Array
 from quantizer._ops import UnsupportedError, definition_of
 from quantizer._ops.definition import Compute
+from quantizer._runtime.constants import is_static, static_value
 from quantizer._runtime.partition import Region, Step
 
 
 class ReferenceBackend:
     name = "numpy"
+    returns_copies = False
 
     def __init__(self) -> None:
         self._kernels: dict[Node, Compute] = {}
@@ -42,7 +44,7 @@ def numpy_kernel(node: Node) -> Compute:
 
 def run_in_turn(region: Region, kernel_of: Callable[[Node], Compute]) -> Step:
     kernels = [(node, kernel_of(node)) for node in region.nodes]
-    constants = {t: t.value for node in region.nodes for t in node.present_inputs if t.is_constant}
+    constants = {t: static_value(t) for node in region.nodes for t in node.present_inputs if is_static(t)}
 
     def step(inputs: Sequence[Array]) -> list[Array]:
         values = constants | dict(zip(region.inputs, inputs, strict=True))

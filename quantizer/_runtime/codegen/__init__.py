@@ -1,4 +1,4 @@
-"""Vector kernels, generated with LLVM for the exact shapes and parameters of each operator."""
+"""Vector kernels, generated with LLVM for the exact shapes and parameters of each fused group."""
 
 from quantizer._runtime.codegen.backend import GeneratedBackend
 

@@ -1,25 +1,16 @@
-"""From LLVM IR to a function that Python can call."""
+"""From LLVM IR to the addresses of functions in this process."""
 
-import ctypes
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
-_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+from quantizer._runtime.codegen.cache import cached
+from quantizer._runtime.codegen.processors import Processor
 
-
-@dataclass(frozen=True)
-class Processor:
-    """LLVM's names for a CPU and its features. The defaults mean the architecture's baseline."""
-
-    name: str = ""
-    features: str = ""
-
-    @property
-    def has_avx2(self) -> bool:
-        return "+avx2" in self.features.split(",")
+_SETTINGS = "1"  # Part of the key of the cache. Raise it when `compile_object` changes.
 
 
 @cache
@@ -29,29 +20,33 @@ def _initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
-@cache
-def host_processor() -> Processor:
+def target_machine(processor: Processor) -> Any:
     _initialize()
-    try:
-        return Processor(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-    except RuntimeError:  # LLVM cannot list the features on every system.
-        return Processor()
+    target = llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
 
 
-class NativeFunction:
-    def __init__(self, module: Any, name: str, processor: Processor) -> None:
-        _initialize()
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            processor.name, processor.features, opt=2
-        )
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        parsed = llvm.parse_assembly(str(module))
+def compile_object(source: str, machine: Any) -> bytes:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    # The kernels are already vector code. All that is left is to put variables in registers.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(module))
 
-        # The kernels are already vector code. All that is left is to put variables in registers.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
-        self._engine = llvm.create_mcjit_compiler(parsed, machine)  # It owns the code.
+class Library:
+    """Functions by name. Their code lives as long as this object."""
+
+    def __init__(self, sources: Mapping[str, str], processor: Processor) -> None:
+        machine = target_machine(processor)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        for source in sources.values():
+            key = f"{_SETTINGS} {llvmlite.__version__} {processor} {source}"
+            content = cached(key, partial(compile_object, source, machine))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
         self._engine.finalize_object()
-        self.call = _PROTOTYPE(self._engine.get_function_address(name))
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))

@@ -1,0 +1,34 @@
+"""One module for each kind of kernel."""
+
+from collections.abc import Callable, Iterator
+
+from quantizer._runtime.codegen.ir import Emitter, Kernel
+from quantizer._runtime.codegen.kernels import dense, depthwise, matmul, movement, pooling, reductions, rows
+from quantizer._runtime.codegen.processors import Processor
+from quantizer._runtime.reference import blamed_on
+from quantizer._runtime.schedule import Group, Schedule
+
+_BY_HEAD: dict[str | None, Callable[[Emitter, Group], None]] = {
+    None: rows.standalone,
+    "CONV_2D": dense.convolution,
+    "FULLY_CONNECTED": dense.pointwise,
+    "DEPTHWISE_CONV_2D": depthwise.convolution,
+    "BATCH_MATMUL": matmul.batch_matmul,
+    "INTERPOLATE": pooling.interpolate,
+    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), pooling.pool),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), reductions.reduce),
+    **dict.fromkeys(("GATHER", "EMBEDDING_LOOKUP"), movement.look_up),
+}
+
+
+def kernels_for(group: Group, schedule: Schedule, processor: Processor, threads: int) -> Iterator[Kernel]:
+    if group.moves_data:
+        for copy in group.copies:
+            emit = Emitter(schedule.shapes, processor, threads)
+            movement.copy(emit, copy)
+            yield emit.finish()
+    elif group.outputs:
+        emit = Emitter(schedule.shapes, processor, threads)
+        with blamed_on(group.head or group.nodes[0]):
+            _BY_HEAD[group.head.op if group.head else None](emit, group)
+        yield emit.finish()

@@ -1,0 +1,103 @@
+"""CONV_2D and FULLY_CONNECTED."""
+
+import math
+
+import numpy as np
+
+from quantizer._graph import Node
+from quantizer._runtime.codegen.ir import Emitter
+from quantizer._runtime.codegen.ir.values import BITS
+from quantizer._runtime.codegen.kernels.layers import LayerConstants
+from quantizer._runtime.codegen.kernels.products import Product, product_for
+from quantizer._runtime.codegen.kernels.rows import Epilogue
+from quantizer._runtime.codegen.kernels.staging import Band, Image, convert
+from quantizer._runtime.codegen.kernels.tasks import band_of_task, band_size
+from quantizer._runtime.codegen.kernels.tiles import Multiplication, Reads, Tiling, slots_of
+from quantizer._runtime.schedule import Group
+
+# A band should fit the first cache. Since it reads all the weights, with large ones it fills the second.
+_BAND_BYTES = 20_000, 200_000
+
+
+def _band_pixels(node: Node, product: Product, staged_per_pixel: int) -> int:
+    weights, width = node.input(1).shape, BITS[product.staged] // 8
+    budget = min(max(2 * math.prod(weights) * width, _BAND_BYTES[0]), _BAND_BYTES[1])
+    return max(budget // (staged_per_pixel * width + weights[0] * node.output.dtype.numpy.itemsize), 24)
+
+
+def _multiplication(
+    emit: Emitter, node: Node, product: Product, tiling: Tiling, reads: Reads, groups: int = 1
+) -> Multiplication:
+    per_group = node.input(1).shape[0] // groups
+    slots = (np.arange(groups)[:, None] * per_group + slots_of(per_group, tiling.width)).reshape(-1)
+    constants = LayerConstants(emit, node, product, slots)
+    runs = constants.by_slot.reshape(len(slots), -1, reads.length)
+    if missing := -reads.length % product.group:
+        runs = np.pad(runs, [(0, 0), (0, 0), (0, missing)])
+    # Order: block, word, channel in the block, input in the word. Words move whole, which is quicker.
+    words = np.ascontiguousarray(runs).reshape(len(slots), -1).view(f"u{runs.itemsize * product.group}")
+    vectors = np.ascontiguousarray(words.reshape(-1, tiling.width, words.shape[1]).transpose(0, 2, 1)).view(
+        runs.dtype
+    )
+    weights = constants.pack(vectors, is_reused=len(reads.origins) > 2 * tiling.rows)
+    return Multiplication(emit, product, tiling, reads, weights, constants.finish)
+
+
+def pointwise(emit: Emitter, group: Group) -> None:
+    """Rows of inputs against rows of weights, as in FULLY_CONNECTED and a 1x1 convolution."""
+    node = group.head
+    assert node is not None
+    source, (channels, *_, depth) = node.input(0), node.input(1).shape
+    product, pixels = product_for(source, emit.processor), math.prod(emit.shape(source)) // depth
+    largest, work = _band_pixels(node, product, depth), pixels * channels * depth
+    tiling = Tiling.choose(product, band_size(emit, pixels, largest, work), channels)
+    count = band_size(emit, pixels, largest, work, tiling.rows)
+    _, first = band_of_task(emit, pixels, count)
+
+    staged = emit.tensor(source) + first * depth
+    if product.needs_staging:
+        raw, staged = staged, emit.scratch(product.staged, count * depth)
+        convert(emit, product, raw, staged, count * depth)
+    with Epilogue(emit, group, first, count) as target:
+        _multiplication(emit, node, product, tiling, Reads(np.arange(count) * depth, depth)).emit(
+            staged, target, channels, channels
+        )
+
+
+def convolution(emit: Emitter, group: Group) -> None:
+    node, image = group.head, Image.of(emit, group)
+    assert node is not None
+    rows, columns, (channels, *_, depth) = image.rows, image.columns, node.input(1).shape
+    (batch, _, _, pitch), shape = image.shape, emit.shape(node.output)
+    groups = pitch // depth
+    if rows.taps == columns.taps == rows.stride == columns.stride == groups == 1 and not group.pad:
+        pointwise(emit, group)
+        return
+
+    product = product_for(image.tensor, emit.processor)
+    largest = _band_pixels(node, product, pitch * rows.stride * columns.stride) // columns.steps
+    work = math.prod(shape) * rows.taps * columns.taps * depth
+    height = band_size(emit, rows.steps, max(largest, 2), work, repeats=batch)
+    number, first_row = band_of_task(emit, rows.steps, height, batch)
+    band = Band(emit, product, image, image.rows_for(height), pitch, pitch)
+    band.clear_borders(first_row)
+    band.load(number, first_row)
+
+    y, x = np.indices((height, columns.steps)).reshape(2, -1)
+    origins, strides = (
+        y * rows.stride * band.line + x * columns.stride * pitch,
+        (rows.dilation * band.line, columns.dilation * pitch),
+    )
+    if groups == 1 and columns.dilation == 1:  # The taps of a row lie side by side.
+        reads = Reads(origins, columns.taps * depth, (rows.taps, 1), strides)
+    else:
+        reads = Reads(origins, depth, (rows.taps, columns.taps), strides)
+    per_group = channels // groups
+    tiling = Tiling.choose(product, len(origins), per_group)
+    multiplication = _multiplication(emit, node, product, tiling, reads, groups)
+    with Epilogue(emit, group, (number * rows.steps + first_row) * columns.steps, len(origins)) as target:
+        for at in emit.loop(groups):
+            first_block = at * -(-per_group // tiling.width)
+            multiplication.emit(
+                band.first + at * depth, target + at * per_group, per_group, channels, first_block
+            )

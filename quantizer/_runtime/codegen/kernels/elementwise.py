@@ -1,0 +1,173 @@
+"""Elementwise operators as steps on vectors. A chain of one-input steps on codes becomes one table."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from quantizer._graph import Node, Tensor
+from quantizer._numerics import Array, DType
+from quantizer._numerics.fixed_point import Multiplier
+from quantizer._ops.arithmetic import CommonScale, identity_multiplier, product_multiplier
+from quantizer._ops.integer import output_bounds
+from quantizer._passes.families import UNARY
+from quantizer._runtime.codegen.ir import F32, I32, I64, Emitter, Value
+from quantizer._runtime.codegen.kernels import floats
+from quantizer._runtime.codegen.kernels.rescale import Rescale, centred, to_codes
+from quantizer._runtime.constants import is_static, static_value
+from quantizer._runtime.reference import numpy_kernel
+from quantizer._runtime.schedule.support import Kind, kind_of
+
+Function = Callable[..., Value]
+BYTE_LANES = 32
+
+
+@dataclass(frozen=True)
+class Step:
+    node: Node
+    inputs: list[Tensor]
+    table: Array | None = None  # The output for each code of the one input, read as unsigned.
+
+    def function(self, emit: Emitter) -> Function:
+        return _arithmetic(emit, self.node) if self.table is None else _look_up(emit, self.table)
+
+
+def is_scalar_constant(emit: Emitter, tensor: Tensor) -> bool:
+    return is_static(tensor) and math.prod(emit.shape(tensor)) == 1
+
+
+def steps_for(emit: Emitter, nodes: list[Node], needed: Collection[Tensor]) -> list[Step]:
+    steps: dict[Tensor, Step] = {}
+    for node in nodes:
+        inputs = node.present_inputs if kind_of(node) is Kind.ELEMENTWISE else [node.input(0)]
+        steps[node.output] = _as_table(emit, node, steps) or Step(node, inputs)
+    wanted, kept = set(needed), []
+    for output, step in reversed(steps.items()):
+        if output in wanted:
+            wanted.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _as_table(emit: Emitter, node: Node, earlier: dict[Tensor, Step]) -> Step | None:
+    """If all that varies in the node's inputs follows from one tensor of codes."""
+    varying = [tensor for tensor in node.present_inputs if not is_scalar_constant(emit, tensor)]
+    if kind_of(node) is not Kind.ELEMENTWISE or not node.output.is_quantized:
+        return None
+    if node.op in UNARY:  # These have no other form, in any width.
+        varying = node.present_inputs
+    elif not all(tensor.is_quantized and tensor.dtype.bits == 8 for tensor in (*varying, node.output)):
+        return None
+    tables = {tensor: step for tensor in varying if (step := earlier.get(tensor)) and step.table is not None}
+    sources = {tables[tensor].inputs[0] if tensor in tables else tensor for tensor in varying}
+    if len(sources) != 1:
+        return _as_table(emit, node, {}) if tables else None
+    (source,) = sources
+    codes = np.arange(2**source.dtype.bits).astype(source.dtype.numpy)
+    operands = [
+        tables[t].table if t in tables else codes if t is source else static_value(t).reshape(1)
+        for t in node.present_inputs
+    ]
+    return Step(node, [source], np.asarray(numpy_kernel(node)(*operands)))
+
+
+def _look_up(emit: Emitter, table: Array) -> Function:
+    signed = table.view(f"i{table.itemsize}")
+    low, high = int(signed.min()), int(signed.max())
+    if np.array_equal(signed, np.arange(table.size).astype(signed.dtype).clip(low, high)):
+        return lambda codes: codes.clamp(low, high)
+    if table.size == 256 and emit.processor.has("avx2"):
+        return _shuffled_look_up(emit, table)
+    entries = emit.table(table)
+
+    def lane_by_lane(codes: Value) -> Value:
+        for lane in range(codes.lanes):
+            codes = codes.with_lane(lane, (entries + codes.lane(lane).to(I64, unsigned=True)).load())
+        return codes
+
+    return lane_by_lane
+
+
+def _shuffled_look_up(emit: Emitter, table: Array) -> Function:
+    """One instruction looks up 16 entries, and gives 0 for a negative index.
+
+    So an index that drops by 16 each time meets every part of the table up to its own. With each part
+    stored as its difference from the one before, the exclusive or of all that it meets is its entry.
+    """
+    parts = table.view(np.int8).reshape(2, 8, 16)
+    differences = parts ^ np.pad(parts, [(0, 0), (1, 0), (0, 0)])[:, :-1]
+    entries = emit.table(np.tile(differences, 2))
+
+    def look_up(codes: Value) -> Value:
+        wide, halves = codes.resized(BYTE_LANES), []
+        for half, index in enumerate((wide, wide ^ -128)):
+            found = wide.like(0)
+            for part in range(8):
+                stored = (entries + (8 * half + part) * BYTE_LANES).load(BYTE_LANES)
+                found ^= index.call("llvm.x86.avx2.pshuf.b", stored, index)
+                index = index.intrinsic("ssub.sat", 16)
+            halves.append(found)
+        return (halves[0] | halves[1]).resized(codes.lanes)
+
+    return look_up
+
+
+def _arithmetic(emit: Emitter, node: Node) -> Function:
+    source = node.input(0)
+    if node.op in ("SELECT", "SELECT_V2"):
+        return lambda condition, if_true, if_false: condition.compare("ne", 0).select(if_true, if_false)
+    if node.op in ("MAXIMUM", "MINIMUM"):
+        return Value.maximum if node.op == "MAXIMUM" else Value.minimum
+    if node.op == "CAST":
+        return lambda x: x if x.is_float else x.to(I32, unsigned=source.dtype.numpy.kind in "bu").to(F32)
+    if node.op == "DEQUANTIZE":
+        return lambda codes: centred(codes, source).to(F32) * source.params.scale
+    if node.op == "QUANTIZE":
+        return _quantize(emit, source, node.output)
+    if source.dtype is DType.FLOAT32:
+        return partial(floats.compute, node)
+
+    combine, target = _on_codes(emit, node), node.output.params
+    bounds = output_bounds(node)
+    return lambda *codes: to_codes(combine(*map(centred, codes, node.present_inputs)), target, bounds)
+
+
+def _quantize(emit: Emitter, source: Tensor, target: Tensor) -> Function:
+    params = target.params
+    if source.dtype is not DType.FLOAT32:
+        rescale = Rescale(emit, Multiplier.of(source.params.scale / params.scale))
+        return lambda codes: to_codes(rescale(centred(codes, source)), params)
+    low, high = (float(limit - params.zero_point) for limit in params.dtype.limits)
+
+    def quantize(values: Value) -> Value:
+        steps = values / params.scale
+        return to_codes(
+            steps.compare("gt", low).select(steps, low).minimum(high).rounded(), params
+        )  # NaN goes low.
+
+    return quantize
+
+
+def _on_codes(emit: Emitter, node: Node) -> Function:
+    """From two inputs less their zero points to steps of the output."""
+    clips = output_bounds(node)[0] >= node.output.params.zero_point
+    if node.op in ("MUL", "PRELU"):
+        product = Rescale(emit, product_multiplier(node), clips)
+        if node.op == "MUL":
+            return lambda x, y: product(x * y)
+        identity = Rescale(emit, identity_multiplier(node), clips_negatives=True)
+        return lambda x, slope: x.compare("ge", 0).select(identity(x), product(x * slope))
+    common = CommonScale.of(node)
+    to_common, to_output = (
+        [Rescale(emit, multiplier) for multiplier in common.inputs],
+        Rescale(emit, common.output, clips),
+    )
+
+    def combine(*operands: Value) -> Value:
+        left, right = (rescale(x << common.headroom) for x, rescale in zip(operands, to_common, strict=True))
+        total = left + right if node.op == "ADD" else left - right
+        return to_output(total * total if node.op == "SQUARED_DIFFERENCE" else total)
+
+    return combine

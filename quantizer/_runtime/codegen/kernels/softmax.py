@@ -1,0 +1,80 @@
+"""SOFTMAX of one row. On codes it follows the NumPy kernel step for step."""
+
+import math
+
+import numpy as np
+
+from quantizer._graph import Node
+from quantizer._numerics import DType
+from quantizer._numerics import fixed_point as fixed
+from quantizer._ops.softmax import SUM_INTEGER_BITS, exp_table
+from quantizer._runtime.codegen.ir import F32, F64, I8, I32, I64, Emitter, Pointer, Value
+from quantizer._runtime.codegen.kernels.floats import exp_of_negative
+from quantizer._runtime.codegen.kernels.reductions import across_lanes, padded, row_width
+from quantizer._runtime.codegen.kernels.rescale import LANES
+
+
+def softmax_row(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
+    (_on_floats if node.output.dtype is DType.FLOAT32 else _on_int8)(emit, node, source, target, length)
+
+
+def _largest(emit: Emitter, source: Pointer, length: int, lowest: float) -> Value:
+    width = row_width(length)
+    largest = emit.variable(emit.constant(source.element, lowest, width))
+    for start, lanes in emit.chunks(length, width):
+        largest.value = largest.value.maximum((source + start).load(lanes).resized(width))
+    return across_lanes(largest.value, Value.maximum)
+
+
+def _on_floats(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
+    largest, width = _largest(emit, source, length, -math.inf), min(row_width(length), 2 * LANES)
+    # Not in the target: another thread may be computing the same row there.
+    exps, total = emit.scratch(F32, length), emit.variable(emit.constant(F32, 0, width))
+    for start, lanes in emit.chunks(length, width):
+        values = exp_of_negative(
+            ((source + start).load(lanes) - largest.splat(lanes)) * node.options.get("beta", 0.0)
+        )
+        (exps + start).store(values)
+        total.value += padded(values, total.value.like(0))
+    factor = 1.0 / across_lanes(total.value, Value.__add__)
+    for start, lanes in emit.chunks(length, width):
+        (target + start).store((exps + start).load(lanes) * factor.splat(lanes))
+
+
+def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
+    table, exps = emit.table(exp_table(node).astype(np.int32)), emit.scratch(I32, length)
+    largest, total = _largest(emit, source, length, -128).to(I64), emit.variable(emit.constant(I64, 0))
+    for index in emit.loop(length):
+        exp = (table + (largest - (source + index).load().to(I64))).load()
+        (exps + index).store(exp)
+        total.value += _rounding_shift_right(exp.to(I64), emit.constant(I64, SUM_INTEGER_BITS))
+
+    bits = (total.value.to(F64).view(I64) >> 52) - 1022
+    reciprocal = _one_over_one_plus(((total.value << (62 - bits)) >> 30) - 2**31).to(I32)
+    shift = bits - (32 - SUM_INTEGER_BITS) + (31 - 8)
+    for start, lanes in emit.chunks(length, LANES):
+        left, right = (
+            each.to(I64, unsigned=True) for each in ((exps + start).load(lanes), reciprocal.splat(lanes))
+        )
+        steps = _rounding_shift_right((left * right + 2**30).shift_right_unsigned(31), shift.splat(lanes)).to(
+            I32
+        )
+        (target + start).store((steps.minimum(255) - 128).to(I8))
+
+
+def _high_multiply(left: Value, right: Value | int) -> Value:
+    return (left * right + 2**30) >> 31
+
+
+def _rounding_shift_right(values: Value, bits: Value) -> Value:
+    """For values that are not negative, and at least one bit."""
+    return (values + (values.like(1) << (bits - 1))).shift_right_unsigned(bits)
+
+
+def _one_over_one_plus(value: Value) -> Value:
+    half_denominator = (value + 2**31) >> 1
+    estimate = _high_multiply(half_denominator, fixed.NEWTON_SLOPE) + fixed.NEWTON_INTERCEPT
+    for _ in range(fixed.NEWTON_STEPS):
+        error = 2**29 - _high_multiply(half_denominator, estimate)
+        estimate += _high_multiply(estimate, error) << 2
+    return (estimate << 1).minimum(fixed.INT32_MAX)

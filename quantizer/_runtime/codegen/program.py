@@ -1,0 +1,99 @@
+"""A scheduled region, compiled and laid out in memory, that runs in one native call."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantizer._errors import ModelError
+from quantizer._graph import Tensor
+from quantizer._numerics import Array
+from quantizer._runtime.codegen.ir import Kernel
+from quantizer._runtime.codegen.jit import Library
+from quantizer._runtime.codegen.kernels import kernels_for
+from quantizer._runtime.codegen.launcher import Team
+from quantizer._runtime.codegen.processors import Processor
+from quantizer._runtime.schedule import Group, Schedule
+from quantizer._runtime.schedule.arena import aligned_copy, aligned_zeros
+
+
+class Program:
+    def __init__(self, schedule: Schedule, processor: Processor, team: Team) -> None:
+        self.schedule, self._team = schedule, team
+        self._arena = aligned_zeros(schedule.arena.size)
+        self._memory: list[Array] = []  # What the steps point to.
+        self._groups: list[Group] = []  # One for each step.
+        self._faults: list[tuple[Group, Array]] = []
+
+        steps, sources, scratch_bytes = [], {}, 0
+        for group in schedule.groups:
+            for kernel in kernels_for(group, schedule, processor, team.threads):
+                steps.append((kernel.name, self._bind(group, kernel), kernel.tasks))
+                sources[kernel.name] = kernel.source
+                scratch_bytes = max(scratch_bytes, kernel.scratch_bytes)
+        self._library = Library(sources, processor)
+        self._steps = np.array(
+            [
+                (self._library.address(name), table, tasks, tasks > 1 < team.threads)
+                for name, table, tasks in steps
+            ],
+            np.uint64,
+        ).reshape(-1, 4)
+        self._is_shared = bool(self._steps[:, 3].any())
+        self._scratch = aligned_zeros(scratch_bytes * team.threads)
+        self._job = team.job(self._steps, self._scratch)
+        self._job_address = ctypes.c_void_p(self._job.ctypes.data)
+        self._inputs = [self._view(tensor) for tensor in schedule.region.inputs]
+        self._outputs = [self._view(tensor) for tensor in schedule.region.outputs]
+
+    def _view(self, tensor: Tensor) -> Array:
+        schedule = self.schedule
+        return np.ndarray(
+            schedule.shapes[tensor], tensor.dtype.numpy, self._arena, schedule.arena.offsets[tensor]
+        )
+
+    def _bind(self, group: Group, kernel: Kernel) -> int:
+        """The address of the kernel's table of operands."""
+        arrays = [
+            self._view(each) if isinstance(each, Tensor) else aligned_copy(each) for each in kernel.operands
+        ]
+        self._faults += [
+            (group, array)
+            for array, each in zip(arrays, kernel.operands, strict=True)
+            if each is kernel.fault
+        ]
+        table = np.array([array.ctypes.data for array in arrays], np.uint64)
+        self._memory += [*arrays, table]
+        self._groups.append(group)
+        return table.ctypes.data
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if self._is_shared:
+            self._team.wake()
+        for position, slot in enumerate(self._inputs):
+            slot[...] = inputs[position]
+        self._team.run(self._job_address)
+        for group, fault in self._faults:
+            if fault[0]:
+                for _, each in self._faults:
+                    each[0] = 0
+                raise ModelError(f"{group.nodes[0]} cannot run: an index is out of range")
+        return [output.copy() for output in self._outputs]
+
+    def time_groups(self, inputs: Sequence[Array], repeats: int) -> dict[Group, float]:
+        """The best time of each group in seconds. They run in their order, so caches are as they will be."""
+        jobs = [self._team.job(self._steps[at : at + 1], self._scratch) for at in range(len(self._steps))]
+        addresses, best = [ctypes.c_void_p(job.ctypes.data) for job in jobs], [float("inf")] * len(jobs)
+        for _ in range(repeats):
+            self.run(inputs)
+            for slot, value in zip(self._inputs, inputs, strict=True):
+                slot[...] = value
+            for at, address in enumerate(addresses):
+                start = time.perf_counter()
+                self._team.run(address)
+                best[at] = min(best[at], time.perf_counter() - start)
+        seconds = dict.fromkeys(self._groups, 0.0)
+        for group, time_taken in zip(self._groups, best, strict=True):
+            seconds[group] += time_taken
+        return seconds

@@ -1,0 +1,124 @@
+"""Operators that run as a few simpler ones. This only changes the plan, never the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from quantizer._graph import Node, Tensor
+from quantizer._numerics import Array, DType, QParams, Shape
+from quantizer._ops.weighted import conv_window
+from quantizer._runtime.constants import static_value
+from quantizer._runtime.reference import blamed_on
+
+_VALID = 1
+_INTERPOLATED_TYPES = {DType.INT8: DType.INT32, DType.INT16: DType.INT64, DType.FLOAT32: DType.FLOAT32}
+
+
+def lower(node: Node, shapes: dict[Tensor, Shape]) -> list[Node]:
+    """Adds the shapes of any new tensors."""
+    with blamed_on(node):
+        if node.op == "TRANSPOSE_CONV":
+            return _Lowering(node, shapes).transposed_convolution()
+        if node.op == "DEPTHWISE_CONV_2D" and shapes[node.input(0)][3] != shapes[node.output][3]:
+            return _Lowering(node, shapes).depth_multiplier()
+        if node.op == "RESIZE_BILINEAR":
+            return _Lowering(node, shapes).resize()
+    return [node]
+
+
+def origin_of(node: Node) -> Node:
+    origin: Node = node.extras.get("origin", node)
+    return origin
+
+
+class _Lowering:
+    def __init__(self, node: Node, shapes: dict[Tensor, Shape]) -> None:
+        self._origin, self._shapes = node, shapes
+
+    def _node(self, op: str, inputs: tuple[Tensor | None, ...], output: Tensor, **options: Any) -> Node:
+        return Node(
+            op, inputs, (output,), options, extras={"origin": self._origin}, rounding=self._origin.rounding
+        )
+
+    def _move(self, source: Tensor, target: Tensor, function: Callable[[Array], Array]) -> Node:
+        return self._node("MOVE", (source,), target, function=function)
+
+    def _like(self, tensor: Tensor, shape: Shape, **changes: Any) -> Tensor:
+        new = tensor.clone(shape=shape, signature=None, buffer=None, **changes)
+        self._shapes[new] = shape
+        return new
+
+    def _constant(self, values: Array, dtype: DType, params: QParams | None = None) -> Tensor:
+        new = Tensor.constant("", values, dtype, params)
+        self._shapes[new] = new.shape
+        return new
+
+    def depth_multiplier(self) -> list[Node]:
+        """DEPTHWISE_CONV_2D(multiplier m)    =>    repeat each channel m times -> DEPTHWISE_CONV_2D"""
+        node, shape = self._origin, self._shapes[self._origin.input(0)]
+        channels = self._shapes[node.output][3]
+        repeated = self._like(node.input(0), (*shape[:3], channels))
+        return [
+            self._move(node.input(0), repeated, lambda values: values.repeat(channels // shape[3], axis=3)),
+            self._node(node.op, (repeated, *node.inputs[1:]), node.output, **node.options),
+        ]
+
+    def resize(self) -> list[Node]:
+        """RESIZE_BILINEAR    =>    interpolate along the width, without rounding -> along the height"""
+        node, source = self._origin, self._origin.input(0)
+        (batch, height, _, channels), width = self._shapes[source], self._shapes[node.output][2]
+        between = self._like(
+            source, (batch, height, width, channels), dtype=_INTERPOLATED_TYPES[source.dtype]
+        )
+        return [
+            self._node("INTERPOLATE", (source,), between, axis=2),
+            self._node("INTERPOLATE", (between,), node.output, axis=1),
+        ]
+
+    def transposed_convolution(self) -> list[Node]:
+        """Each position within a stride has its own subset of the taps, so it becomes its own channels.
+
+        TRANSPOSE_CONV(stride s)    =>    PAD -> CONV_2D(s * s times the channels) -> depth to space, and crop
+        """
+        node, source, weights = self._origin, self._origin.input(2), self._origin.input(1)
+        (batch, height, width, channels), (_, *size, depth) = self._shapes[node.output], self._shapes[source]
+        window = conv_window(node, (batch, height, width, channels))
+        sweeps = window.rows, window.columns
+        (sy, sx), (ty, tx) = [s.stride for s in sweeps], [-(-s.taps // s.stride) for s in sweeps]
+        steps = [
+            max(-(-(s.before + s.size) // s.stride), length) for s, length in zip(sweeps, size, strict=True)
+        ]
+
+        widths = [(0, 0), (ty - 1, steps[0] - size[0]), (tx - 1, steps[1] - size[1]), (0, 0)]
+        padded = self._like(source, (batch, steps[0] + ty - 1, steps[1] + tx - 1, depth))
+        taps = np.pad(
+            static_value(weights),
+            [(0, 0), (0, ty * sy - sweeps[0].taps), (0, tx * sx - sweeps[1].taps), (0, 0)],
+        )
+        by_phase = taps.reshape(channels, ty, sy, tx, sx, depth)[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
+        params = weights.qparams if weights.is_quantized else None
+        params = params and QParams.of(
+            params.dtype, np.tile(np.broadcast_to(params.scales, channels), sy * sx)
+        )
+        bias = node.optional_input(3)
+        operands = (
+            padded,
+            self._constant(by_phase.reshape(-1, ty, tx, depth), weights.dtype, params),
+            bias and self._constant(np.tile(static_value(bias).reshape(-1), sy * sx), bias.dtype),
+        )
+        stacked = self._like(node.output, (batch, *steps, sy * sx * channels))
+
+        def spread(values: Array) -> Array:
+            image = values.reshape(batch, *steps, sy, sx, channels).transpose(0, 1, 3, 2, 4, 5)
+            top, left = (sweep.before for sweep in sweeps)
+            return image.reshape(batch, steps[0] * sy, steps[1] * sx, channels)[
+                :, top : top + height, left : left + width
+            ]
+
+        options = node.options | {"padding": _VALID, "stride_h": 1, "stride_w": 1}
+        return [
+            self._node("PAD", (source, self._constant(np.array(widths), DType.INT32)), padded),
+            self._node("CONV_2D", operands, stacked, **options),
+            self._move(stacked, node.output, spread),
+        ]

@@ -1,0 +1,148 @@
+"""Which nodes have a generated kernel, and of which kind."""
+
+import math
+from enum import Enum, auto
+
+from quantizer._graph import Node
+from quantizer._numerics import DType
+from quantizer._ops import UnsupportedError, definition_of
+from quantizer._ops.arithmetic import COMPARISONS
+from quantizer._ops.conversions import CODE_TYPES
+from quantizer._ops.integer import fused_activation
+from quantizer._ops.layout import RESHAPES
+from quantizer._ops.weighted import Layer
+from quantizer._passes.families import BINARY, MOVEMENT, UNARY
+from quantizer._runtime.constants import is_static
+from quantizer._runtime.reference import blamed_on, numpy_kernel
+
+
+class Kind(Enum):
+    ELEMENTWISE = auto()
+    SOFTMAX = auto()
+    REDUCTION = auto()
+    LAYER = auto()
+    MATMUL = auto()
+    POOL = auto()
+    RESIZE = auto()
+    RESHAPE = auto()
+    MOVEMENT = auto()
+    LOOKUP = auto()  # Rows of a table, by indices that are only known at run time.
+
+
+_CONVERSIONS = {"QUANTIZE", "DEQUANTIZE", "CAST"}
+_ON_ANY_TYPE = {"SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM"}
+_ON_CODES = UNARY | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PRELU"}
+_ON_FLOATS = (UNARY | BINARY | {"PRELU", *COMPARISONS}) - {
+    "SIN",
+    "COS",
+    "LOG",
+    "SIGN",
+    "POW",
+    "FLOOR_DIV",
+    "FLOOR_MOD",
+}
+_KINDS = {
+    **dict.fromkeys(MOVEMENT - {"TOPK_V2", "ONE_HOT", "DYNAMIC_UPDATE_SLICE"}, Kind.MOVEMENT),
+    **dict.fromkeys(RESHAPES, Kind.RESHAPE),
+    **dict.fromkeys(_CONVERSIONS | _ON_ANY_TYPE | _ON_CODES | _ON_FLOATS, Kind.ELEMENTWISE),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), Kind.REDUCTION),
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"), Kind.LAYER),
+    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), Kind.POOL),
+    "SOFTMAX": Kind.SOFTMAX,
+    "BATCH_MATMUL": Kind.MATMUL,
+    "RESIZE_BILINEAR": Kind.RESIZE,
+    # These two only come from lowering.
+    "INTERPOLATE": Kind.RESIZE,
+    "MOVE": Kind.MOVEMENT,
+}
+_INDEX_POSITIONS = {"GATHER": 1, "EMBEDDING_LOOKUP": 0}
+_CASTABLE = (DType.FLOAT32, DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32)
+
+
+def kind_of(node: Node) -> Kind:
+    if node.op in _INDEX_POSITIONS and not is_static(node.input(_INDEX_POSITIONS[node.op])):
+        return Kind.LOOKUP
+    return _KINDS[node.op]
+
+
+def data_positions(node: Node) -> list[int]:
+    if kind_of(node) in (Kind.ELEMENTWISE, Kind.MATMUL):
+        return list(range(len(node.inputs)))
+    return definition_of(node).data_positions(node)
+
+
+def refusal(node: Node) -> str | None:
+    if node.op not in _KINDS:
+        return "no generated kernel for this operator"
+    try:
+        numpy_kernel(node)  # Generated kernels accept no operands that the NumPy kernel refuses.
+        with blamed_on(node):
+            _check(node, kind_of(node))
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+def _check(node: Node, kind: Kind) -> None:
+    positions = data_positions(node)
+    others = [tensor for at, tensor in enumerate(node.inputs) if tensor and at not in positions]
+    types = {tensor.dtype for tensor in (*map(node.input, positions), *node.outputs)}
+    no_kernel = f"no generated kernel for {' with '.join(sorted(map(str, types)))}"
+    _require(all(dtype.bits >= 8 and dtype.numpy.kind in "biuf" for dtype in types), no_kernel)
+    _require(fused_activation(node) is not None, "its fused activation is not a clamp")
+    if kind is Kind.ELEMENTWISE:
+        _require(_has_elementwise_kernel(node, types), no_kernel)
+        return
+    _require(len(types) == 1, no_kernel)
+    if kind is Kind.LOOKUP:
+        _require(others[0].dtype in (DType.INT32, DType.INT64), "its indices are not int32 or int64")
+        _require(not node.options.get("batch_dims"), "it has batch dimensions")
+        return
+    _require(all(map(is_static, others)), "an operand other than its data is computed at run time")
+    if kind in (Kind.MOVEMENT, Kind.RESHAPE):
+        return
+    is_float = types == {DType.FLOAT32}
+    _require(is_float or (types <= {DType.INT8, DType.INT16} and node.output.is_quantized), no_kernel)
+    _require(kind is not Kind.SOFTMAX or DType.INT16 not in types, no_kernel)
+    if roles := definition_of(node).weights:
+        weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
+        rank = 2 if node.op == "FULLY_CONNECTED" else 4
+        _require(len(weights.shape) == rank and 0 not in weights.shape, "its weights have an unusual layout")
+        if is_float:
+            _require(
+                all(t.dtype is DType.FLOAT32 for t in (weights, bias) if t), "its weights are not float32"
+            )
+            _require(
+                not bias or math.prod(bias.shape) == weights.shape[roles.channel_axis],
+                "its bias does not fit",
+            )
+        else:
+            Layer.of(node, roles, rank, positions[0])
+
+
+def _has_elementwise_kernel(node: Node, types: set[DType]) -> bool:
+    source, target = node.input(0), node.output
+    if node.op in ("SELECT", "SELECT_V2"):
+        # With a vector for a condition, SELECT picks whole rows.
+        broadcasts = node.op == "SELECT_V2" or len(source.shape) in (0, len(target.shape))
+        return (
+            broadcasts
+            and source.dtype is DType.BOOL
+            and node.input(1).dtype is node.input(2).dtype is target.dtype
+        )
+    if node.op == "CAST":
+        return source.dtype in _CASTABLE and target.dtype is DType.FLOAT32
+    if node.op in _CONVERSIONS:
+        codes = [tensor for tensor in (source, target) if tensor.dtype is not DType.FLOAT32]
+        return all(tensor.dtype in CODE_TYPES and not tensor.params.is_per_axis for tensor in codes)
+    if node.op in COMPARISONS:
+        return source.dtype is node.input(1).dtype is DType.FLOAT32 and target.dtype is DType.BOOL
+    if types == {DType.FLOAT32}:
+        return node.op in _ON_FLOATS
+    is_codes = types in ({DType.INT8}, {DType.INT16}) and target.is_quantized
+    return is_codes and node.op in _ON_CODES | _ON_ANY_TYPE
