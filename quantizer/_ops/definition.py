@@ -9,6 +9,7 @@ from quantizer._numerics import Array, DType, QParams, Shape
 
 # Takes one array for each input (None for an omitted one), and gives the output or a list of them.
 Compute = Callable[..., Array | list[Array]]
+Kernel = Callable[[Node], Compute]
 # Takes the node and one shape for each input, and gives the output's. Raises ValueError on a misfit.
 ShapeRule = Callable[[Node, Sequence[Shape]], Shape]
 
@@ -48,7 +49,7 @@ class Operator:
     name: str
     constraint: Constraint | None = None  # None: never quantized, for the reason in `stays_float`.
     versions: Versions = field(default_factory=Versions)
-    kernel: Callable[[Node], Compute] | None = None  # Builds the NumPy kernel or raises UnsupportedError.
+    kernel: Kernel | None = None  # Builds the NumPy kernel or raises UnsupportedError.
     shape: ShapeRule | None = None
     data: tuple[int, ...] | None = (0,)  # The inputs that carry real values. None: all of them.
     options_table: str | None = None  # Needed only for operators that a pass creates with options.

@@ -58,6 +58,16 @@ def per_tensor_params(*tensors: Tensor) -> list[QParams]:
     return [tensor.params for tensor in tensors]
 
 
+def require_shared_params(node: Node, *sources: Tensor) -> None:
+    if node.output.is_quantized and any(t.qparams != node.output.qparams for t in sources):
+        raise UnsupportedError("its inputs and its output differ in their parameters")
+
+
+def padding_value(node: Node) -> int:
+    """What stands for a real zero in the output."""
+    return node.output.params.zero_points[0] if node.output.is_quantized else 0
+
+
 def output_bounds(node: Node) -> tuple[int, int]:
     """The lowest and the highest code that the fused activation lets through."""
     activation = fused_activation(node)

@@ -8,20 +8,18 @@ import numpy as np
 from quantizer._graph import Node
 from quantizer._numerics import Array
 from quantizer._ops.arithmetic import broadcasts_above_rank_4
-from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions
+from quantizer._ops.definition import Compute, Constraint, Kernel, Operator, UnsupportedError, Versions
+from quantizer._ops.floating import quietly
+from quantizer._ops.indexing import coordinates
+from quantizer._ops.integer import require_shared_params
 from quantizer._ops.layout import PAD_VERSIONS, pad_kernel
 
 EXTREMES = ("MAXIMUM", "MINIMUM")
 
 
-def _require_shared_params(node: Node) -> None:
-    if node.output.is_quantized and any(t.qparams != node.output.qparams for t in node.present_inputs):
-        raise UnsupportedError("its inputs and its output differ in their parameters")
-
-
-def _along_axis(function: Callable[..., Array]) -> Callable[[Node], Compute]:
+def _along_axis(function: Callable[..., Array]) -> Kernel:
     def kernel(node: Node) -> Compute:
-        _require_shared_params(node)
+        require_shared_params(node, *node.present_inputs)
         if node.options.get("fused_activation_function"):
             raise UnsupportedError("it has a fused activation")
         return lambda *values: function(values, axis=node.options.get("axis", 0))
@@ -29,12 +27,48 @@ def _along_axis(function: Callable[..., Array]) -> Callable[[Node], Compute]:
     return kernel
 
 
-def _extreme(function: Compute) -> Callable[[Node], Compute]:
+def _extreme(function: Compute) -> Kernel:
     def kernel(node: Node) -> Compute:
-        _require_shared_params(node)
+        require_shared_params(node, *node.present_inputs)
         return function
 
     return kernel
+
+
+def _one_hot(node: Node) -> Compute:
+    def compute(indices: Array, depth: Array, on: Array, off: Array) -> Array:
+        if depth.item() < 0:
+            raise ValueError(f"the depth {depth.item()} is negative")
+        rows = np.where(indices[..., None] == np.arange(depth.item()), on.reshape(()), off.reshape(()))
+        return np.moveaxis(rows, -1, node.options.get("axis", 0))
+
+    return compute
+
+
+def _select(condition: Array, chosen: Array, other: Array) -> Array:
+    """Unlike SELECT_V2, this matches a condition of rank 1 with the first axis."""
+    if condition.ndim == 1 and chosen.ndim > 1:
+        condition = condition.reshape(-1, *[1] * (chosen.ndim - 1))
+    return np.where(condition, chosen, other)
+
+
+def _update_slice(values: Array, update: Array, begin: Array) -> Array:
+    cuts = []
+    for length, count, wanted in zip(values.shape, update.shape, begin.tolist(), strict=True):
+        if count > length:
+            raise ValueError(f"an update of {list(update.shape)} does not fit {list(values.shape)}")
+        start = min(max(wanted, 0), length - count)  # An update that would stick out is moved inside.
+        cuts.append(slice(start, start + count))
+    result = values.copy()
+    result[tuple(cuts)] = update
+    return result
+
+
+@quietly
+def _scatter(indices: Array, updates: Array, shape: Array) -> Array:
+    result = np.zeros(shape.tolist(), updates.dtype)
+    np.add.at(result, coordinates(indices, result.shape), updates)
+    return result
 
 
 def _join(name: str, versions: Versions, data: tuple[int, ...] | None, **more: Any) -> Operator:
@@ -48,11 +82,18 @@ OPERATORS = [
     _join("CONCATENATION", _STACK_VERSIONS, None, kernel=_along_axis(np.concatenate)),
     _join("PACK", _STACK_VERSIONS, None, kernel=_along_axis(np.stack)),
     _join("PADV2", PAD_VERSIONS, (0, 2), kernel=pad_kernel),
-    _join("ONE_HOT", Versions(), (2, 3)),
+    _join("ONE_HOT", Versions(), (2, 3), kernel=_one_hot),
     _join("MAXIMUM", _EXTREME_VERSIONS, (0, 1), kernel=_extreme(np.maximum)),
     _join("MINIMUM", _EXTREME_VERSIONS, (0, 1), kernel=_extreme(np.minimum)),
-    _join("SELECT", Versions(2, 2), (1, 2)),
-    _join("SELECT_V2", Versions(1, 1, runtimes={1: "2.2.0"}), (1, 2)),
-    _join("DYNAMIC_UPDATE_SLICE", Versions(runtimes={1: "2.9.0"}), (0, 1)),
-    _join("SCATTER_ND", Versions(runtimes={1: "2.1.0"}), (1,), mixes_values=True, needs_zero_offset=True),
+    _join("SELECT", Versions(2, 2), (1, 2), kernel=lambda node: _select),
+    _join("SELECT_V2", Versions(1, 1, runtimes={1: "2.2.0"}), (1, 2), kernel=lambda node: np.where),
+    _join("DYNAMIC_UPDATE_SLICE", Versions(runtimes={1: "2.9.0"}), (0, 1), kernel=lambda node: _update_slice),
+    _join(
+        "SCATTER_ND",
+        Versions(runtimes={1: "2.1.0"}),
+        (1,),
+        kernel=lambda node: _scatter,
+        mixes_values=True,
+        needs_zero_offset=True,
+    ),
 ]

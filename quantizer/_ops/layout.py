@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, Shape
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, above_rank
+from quantizer._ops.integer import padding_value
 
 RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
@@ -56,13 +58,96 @@ def _squeeze(node: Node) -> Compute:
 
 
 def pad_kernel(node: Node) -> Compute:
-    params = node.output.qparams if node.output.is_quantized else None
-    zero = params.zero_points[0] if params else 0
+    zero = padding_value(node)
 
     def compute(values: Array, widths: Array, fill: Array | None = None) -> Array:
+        if not values.ndim:
+            return values
         return np.pad(values, widths, constant_values=zero if fill is None else fill.reshape(()))
 
     return compute
+
+
+def _mirror_pad(node: Node) -> Compute:
+    repeats_edge = bool(node.options.get("mode"))
+
+    def compute(values: Array, widths: Array) -> Array:
+        for length, pair in zip(values.shape, widths.tolist(), strict=True):
+            if max(pair) > max(length - (not repeats_edge), 0):
+                raise ValueError(f"an axis of {length} is too short to mirror {max(pair)} elements")
+        return np.pad(values, widths, "symmetric" if repeats_edge else "reflect")
+
+    return compute
+
+
+def _tile(values: Array, counts: Array) -> Array:
+    if counts.shape != (values.ndim,):
+        raise ValueError(f"the counts {counts.tolist()} do not fit the shape {list(values.shape)}")
+    return np.tile(values, counts.tolist())
+
+
+def _reverse(values: Array, axes: Array) -> Array:
+    return np.flip(values, tuple(axes.reshape(-1).tolist()))
+
+
+def _broadcast(values: Array, shape: Array) -> Array:
+    return np.broadcast_to(values, shape.tolist()).copy()
+
+
+def _fill(shape: Array, value: Array) -> Array:
+    return np.full(shape.tolist(), value.reshape(()))
+
+
+def _space_to_depth(node: Node) -> Compute:
+    block = node.options.get("block_size", 0)
+
+    def compute(values: Array) -> Array:
+        batch, height, width, depth = values.shape
+        rows, columns = height // block, width // block
+        blocks = values.reshape(batch, rows, block, columns, block, depth)
+        return blocks.swapaxes(2, 3).reshape(batch, rows, columns, block * block * depth)
+
+    return compute
+
+
+def _depth_to_space(node: Node) -> Compute:
+    block = node.options.get("block_size", 0)
+
+    def compute(values: Array) -> Array:
+        batch, rows, columns, channels = values.shape
+        depth = channels // block**2
+        blocks = values.reshape(batch, rows, columns, block, block, depth)
+        return blocks.swapaxes(2, 3).reshape(batch, rows * block, columns * block, depth)
+
+    return compute
+
+
+def _space_to_batch(node: Node) -> Compute:
+    zero = padding_value(node)
+
+    def compute(values: Array, block: Array, widths: Array) -> Array:
+        sizes, rank = block.tolist(), len(block)
+        untouched = [(0, 0)] * (values.ndim - 1 - rank)
+        padded = np.pad(values, [(0, 0), *widths.tolist(), *untouched], constant_values=zero)
+        steps = [length // size for length, size in zip(padded.shape[1:], sizes, strict=False)]
+        rest = values.shape[1 + rank :]
+        blocks = padded.reshape(len(values), *chain(*zip(steps, sizes, strict=True)), *rest)
+        by_offset = np.moveaxis(blocks, range(2, 2 * rank + 1, 2), range(rank))
+        return by_offset.reshape(len(values) * math.prod(sizes), *steps, *rest)
+
+    return compute
+
+
+def _batch_to_space(values: Array, block: Array, crops: Array) -> Array:
+    sizes, rank = block.tolist(), len(block)
+    batch = len(values) // math.prod(sizes)
+    lengths = [steps * size for steps, size in zip(values.shape[1:], sizes, strict=False)]
+    if crops.min() < 0 or np.any(crops.sum(axis=1) > lengths):
+        raise ValueError(f"cannot crop {crops.tolist()} from {lengths}")
+    by_offset = values.reshape(*sizes, batch, *values.shape[1:])
+    blocks = np.moveaxis(by_offset, range(rank), range(2, 2 * rank + 1, 2))
+    kept = [slice(start, length - end) for length, (start, end) in zip(lengths, crops.tolist(), strict=True)]
+    return blocks.reshape(batch, *lengths, *values.shape[1 + rank :])[(slice(None), *kept)]
 
 
 def _transpose_version(node: Node) -> int | None:
@@ -93,13 +178,18 @@ OPERATORS = [
         propagates_backward=True,
     ),
     Operator("PAD", Constraint.TIED, PAD_VERSIONS, pad_kernel),
-    Operator("MIRROR_PAD", Constraint.TIED, Versions(2, 3, runtimes={2: "2.3.0", 3: "2.12.0"})),
-    Operator("TILE", Constraint.TIED, Versions(3, runtimes={3: "2.8.0"})),
-    Operator("REVERSE_V2", Constraint.TIED, Versions(3, 3, runtimes={3: "2.5.0"})),
-    Operator("BROADCAST_TO", Constraint.TIED, Versions(3, 3, other=2, runtimes={2: "2.5.0", 3: "2.5.0"})),
-    Operator("FILL", Constraint.TIED, Versions(3, 3, runtimes={3: "2.5.0"}), data=(1,)),
-    Operator("SPACE_TO_DEPTH", Constraint.TIED, Versions(2)),
-    Operator("DEPTH_TO_SPACE", Constraint.TIED, Versions(2, runtimes={2: "2.5.0"})),
-    Operator("SPACE_TO_BATCH_ND", Constraint.TIED, _BLOCKS_VERSIONS),
-    Operator("BATCH_TO_SPACE_ND", Constraint.TIED, _BLOCKS_VERSIONS),
+    Operator("MIRROR_PAD", Constraint.TIED, Versions(2, 3, runtimes={2: "2.3.0", 3: "2.12.0"}), _mirror_pad),
+    Operator("TILE", Constraint.TIED, Versions(3, runtimes={3: "2.8.0"}), lambda node: _tile),
+    Operator("REVERSE_V2", Constraint.TIED, Versions(3, 3, runtimes={3: "2.5.0"}), lambda node: _reverse),
+    Operator(
+        "BROADCAST_TO",
+        Constraint.TIED,
+        Versions(3, 3, other=2, runtimes={2: "2.5.0", 3: "2.5.0"}),
+        lambda node: _broadcast,
+    ),
+    Operator("FILL", Constraint.TIED, Versions(3, 3, runtimes={3: "2.5.0"}), lambda node: _fill, data=(1,)),
+    Operator("SPACE_TO_DEPTH", Constraint.TIED, Versions(2), _space_to_depth),
+    Operator("DEPTH_TO_SPACE", Constraint.TIED, Versions(2, runtimes={2: "2.5.0"}), _depth_to_space),
+    Operator("SPACE_TO_BATCH_ND", Constraint.TIED, _BLOCKS_VERSIONS, _space_to_batch),
+    Operator("BATCH_TO_SPACE_ND", Constraint.TIED, _BLOCKS_VERSIONS, lambda node: _batch_to_space),
 ]

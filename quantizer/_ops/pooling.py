@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import Array, Shape
+from quantizer._numerics import Array, Shape, round_half_away
 from quantizer._ops.definition import Compute, Constraint, Operator, Versions
 from quantizer._ops.integer import int8_params, output_bounds
 from quantizer._ops.window import Window
@@ -75,6 +75,30 @@ def _resize_bilinear(node: Node) -> Compute:
     return compute
 
 
+def _nearest_sources(node: Node, length: int, size: int) -> Array:
+    aligns = bool(node.options.get("align_corners"))
+    inset = int(aligns and size > 1)
+    offset = 0.5 if node.options.get("half_pixel_centers") else 0.0
+    at = (np.arange(size, dtype=np.float32) + offset) * (np.float32(length - inset) / (size - inset))
+    return np.asarray(np.minimum(round_half_away(at) if aligns else at, length - 1)).astype(np.int64)
+
+
+def _requested_size(values: Array, size: Array) -> tuple[int, int]:
+    height, width = size.tolist()
+    if values.ndim != 4 or min(height, width) < 1:
+        raise ValueError(f"cannot resize {list(values.shape)} to {height} by {width}")
+    return height, width
+
+
+def _resize_nearest(node: Node) -> Compute:
+    def compute(values: Array, size: Array) -> Array:
+        for axis, count in enumerate(_requested_size(values, size), start=1):
+            values = values.take(_nearest_sources(node, values.shape[axis], count), axis)
+        return values
+
+    return compute
+
+
 _POOL_VERSIONS = Versions(2, 3, runtimes={3: "2.3.0"})
 
 OPERATORS = [
@@ -103,5 +127,6 @@ OPERATORS = [
             by_feature=lambda node: 3 if any(node.options.values()) else None,
             runtimes={3: "2.3.0", 4: "2.4.0"},
         ),
+        _resize_nearest,
     ),
 ]
