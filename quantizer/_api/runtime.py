@@ -39,6 +39,7 @@ class Runtime:
 
     `device` is "cpu" (generated kernels, then NumPy), "reference" (NumPy) or "litert" (XNNPACK).
     The first two hand other operators to LiteRT, and `placements` lists them; `strict` raises instead.
+    With `rounding="micro"`, the results of our own kernels equal those of tflite-micro instead.
     `threads` applies to what LiteRT runs. Use one Runtime from one thread at a time.
     """
 
@@ -51,14 +52,21 @@ class Runtime:
         strict: bool = False,
     ) -> None:
         check_choice("device", device, DEVICES)
-        check_choice("rounding", rounding, ("reference",))
+        check_choice("rounding", rounding, ("reference", "micro"))
         if not isinstance(threads, int) or threads < 1:
             raise OptionError(f"threads must be a whole number of at least 1, not {threads!r}")
         if strict and device == "litert":
             raise OptionError("strict hands nothing to LiteRT, so it cannot go with the litert device")
+        if rounding == "micro" and device == "litert":
+            raise OptionError("LiteRT has its own rounding, so micro cannot go with the litert device")
         loaded = load(model)
-        self._entries = entry_points(loaded._graphs)
-        self._engine = open_engine(loaded._graphs, loaded._content, device, threads, strict)
+        graphs = loaded._graphs
+        if rounding == "micro":
+            graphs = loaded._editable()
+            for node in graphs.nodes():
+                node.rounding = rounding
+        self._entries = entry_points(graphs)
+        self._engine = open_engine(graphs, loaded._content, device, threads, strict)
 
     @property
     def placements(self) -> list[Placement]:

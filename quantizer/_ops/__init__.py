@@ -4,8 +4,10 @@ from quantizer._graph import Node
 from quantizer._ops import (
     activations,
     arithmetic,
+    comparisons,
     control,
     conversions,
+    curves,
     indexing,
     joins,
     layout,
@@ -14,13 +16,15 @@ from quantizer._ops import (
     softmax,
     weighted,
 )
-from quantizer._ops.definition import Constraint, Operator, UnsupportedError, Weights
+from quantizer._ops.definition import NO_INT8_KERNEL, Constraint, Operator, UnsupportedError, Weights
 
 _FAMILIES = (
     activations,
     arithmetic,
+    comparisons,
     control,
     conversions,
+    curves,
     indexing,
     joins,
     layout,
@@ -40,7 +44,7 @@ def definition_of(node: Node) -> Operator:
         return known
     if node.op.startswith("CUSTOM:"):
         return Operator(node.op, stays_float="it is a custom operator")
-    return Operator(node.op, stays_float="it has no int8 kernel")
+    return Operator(node.op, stays_float=NO_INT8_KERNEL)
 
 
 __all__ = ["OPERATORS", "Constraint", "Operator", "UnsupportedError", "Weights", "definition_of"]

@@ -8,9 +8,27 @@ import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, DType, QParams, Shape
-from quantizer._numerics.fixed_point import Multiplier
-from quantizer._ops.definition import Compute, Constraint, Operator, Versions
-from quantizer._ops.integer import centred, int8_params, output_bounds, scale_precision, to_codes
+from quantizer._numerics.fixed_point import INT32_MAX, Multiplier
+from quantizer._ops.definition import (
+    NO_INT8_KERNEL,
+    Compute,
+    Constraint,
+    Kernel,
+    Operator,
+    UnsupportedError,
+    Versions,
+)
+from quantizer._ops.floating import by_type
+from quantizer._ops.integer import (
+    centred,
+    code_params,
+    follows_micro,
+    int8_params,
+    output_bounds,
+    power_of_two,
+    scale_precision,
+    to_codes,
+)
 
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
@@ -30,14 +48,32 @@ class CommonScale:
 
     @classmethod
     def of(cls, node: Node) -> "CommonScale":
-        left, right, target = int8_params(node.input(0), node.input(1), node.output)
-        headroom, power = (7, 2) if node.op == "SQUARED_DIFFERENCE" else (20, 1)
+        is_squared = node.op == "SQUARED_DIFFERENCE"
+        params_of = int8_params if is_squared else code_params
+        left, right, target = params_of(node.input(0), node.input(1), node.output)
+        is_wide = target.dtype is DType.INT16
+        if is_wide and (shifting := cls._by_shifts(node)):
+            return shifting
+        headroom, power = (7, 2) if is_squared else (15 if is_wide else 20, 1)
         common = 2 * max(left.scale, right.scale)
         inputs = Multiplier.of(left.scale / common), Multiplier.of(right.scale / common)
         return cls(headroom, inputs, Multiplier.of((common / 2**headroom) ** power / target.scale))
 
+    @classmethod
+    def _by_shifts(cls, node: Node) -> "CommonScale | None":
+        """LiteRT's older int16 kernel, for scales that are powers of two, only shifts one input right."""
+        left, right, target = (power_of_two(t.params.scale) for t in (*node.present_inputs, node.output))
+        if follows_micro(node) or not node.options.get("pot_scale_int16"):
+            return None
+        if left is None or right is None or target is None:
+            return None
+        if max(left, right) != target or min(left, right) < target - 15:
+            raise UnsupportedError("its scales are powers of two that its int16 kernel cannot shift between")
+        one = Multiplier(np.array(INT32_MAX), np.array(0))  # Near enough to 1 to leave int16 values alone.
+        return cls(0, (one.shifted(left - target), one.shifted(right - target)), one)
 
-def _on_common_scale(combine: Callable[[Array, Array], Array]) -> Callable[[Node], Compute]:
+
+def _on_common_scale(combine: Callable[[Array, Array], Array]) -> Kernel:
     def kernel(node: Node) -> Compute:
         common, target, bounds = CommonScale.of(node), node.output.params, output_bounds(node)
 
@@ -59,13 +95,14 @@ _squared_difference = _on_common_scale(lambda left, right: (left - right) ** 2)
 
 def product_multiplier(node: Node) -> Multiplier:
     """For MUL, and for the negative side of PRELU."""
-    left, right, target = int8_params(node.input(0), node.input(1), node.output)
-    return Multiplier.of(scale_precision()(left.scale) * right.scale / target.scale)
+    params_of = code_params if node.op == "MUL" else int8_params
+    left, right, target = params_of(node.input(0), node.input(1), node.output)
+    return Multiplier.of(scale_precision(node)(left.scale) * right.scale / target.scale)
 
 
 def identity_multiplier(node: Node) -> Multiplier:
     """For the positive side of PRELU."""
-    return Multiplier.of(scale_precision()(node.input(0).params.scale) / node.output.params.scale)
+    return Multiplier.of(scale_precision(node)(node.input(0).params.scale) / node.output.params.scale)
 
 
 def _multiply(node: Node) -> Compute:
@@ -87,7 +124,7 @@ def _prelu(node: Node) -> Compute:
     return compute
 
 
-def _broadcast_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
+def broadcast_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
     left, right = shapes
     return np.broadcast_shapes(left, right)
 
@@ -107,7 +144,8 @@ def _multiply_version(node: Node) -> int | None:
 def _binary(
     name: str,
     versions: Versions,
-    kernel: Callable[[Node], Compute],
+    on_floats: Compute,
+    on_codes: Kernel,
     grain: Callable[[Sequence[float]], float],
 ) -> Operator:
     table = f"{name.title()}Options" if name in ("ADD", "SUB", "MUL") else None
@@ -117,8 +155,8 @@ def _binary(
         name,
         Constraint.FREE,
         versions,
-        kernel,
-        _broadcast_shape,
+        by_type(lambda node: on_floats, on_codes, (0, 1), counts=name != "PRELU"),
+        broadcast_shape,
         (0, 1),
         table,
         int16_options=options,
@@ -126,33 +164,43 @@ def _binary(
     )
 
 
-def _comparison(name: str) -> Operator:
-    return Operator(name, Constraint.FREE, Versions(2), shape=_broadcast_shape, data=(0, 1))
+def _float_only(name: str, function: Compute, reason: str) -> Operator:
+    kernel = by_type(lambda node: function, data=(0, 1))
+    return Operator(name, kernel=kernel, shape=broadcast_shape, stays_float=reason)
 
 
 OPERATORS = [
-    _binary("ADD", Versions(2, 3, runtimes={3: "2.4.0"}), _add, max),
+    _binary("ADD", Versions(2, 3, runtimes={3: "2.4.0"}), np.add, _add, max),
     _binary(
         "SUB",
         Versions(2, 5, by_feature=broadcasts_above_rank_4, runtimes={3: "2.3.0", 5: "2.4.0"}),
+        np.subtract,
         _subtract,
         max,
     ),
     _binary(
         "MUL",
         Versions(2, 4, by_feature=_multiply_version, runtimes={3: "1.15.0", 4: "2.3.0"}),
+        np.multiply,
         _multiply,
         math.prod,
     ),
     _binary(
         "SQUARED_DIFFERENCE",
         Versions(2, runtimes={2: "2.5.0"}),
+        lambda left, right: np.square(left - right),
         _squared_difference,
         lambda scales: max(scales) ** 2,
     ),
-    _binary("PRELU", Versions(), _prelu, lambda scales: scales[0]),
-    *map(_comparison, COMPARISONS),
-    Operator("DIV", stays_float="its int8 kernel can be off by half the range"),
+    _binary(
+        "PRELU",
+        Versions(),
+        lambda x, slopes: np.where(x >= 0, x, x * slopes),
+        _prelu,
+        lambda scales: scales[0],
+    ),
+    _float_only("DIV", np.divide, "its int8 kernel can be off by half the range"),
+    _float_only("POW", np.power, NO_INT8_KERNEL),
     Operator("FLOOR_DIV", stays_float="its integer kernel ignores the scales"),
     Operator("FLOOR_MOD", stays_float="its integer kernel ignores the scales"),
 ]

@@ -3,9 +3,10 @@
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import DType
+from quantizer._numerics import Array, DType
 from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Operator, UnsupportedError, Versions, same_shape
+from quantizer._ops.floating import quietly
 from quantizer._ops.integer import centred, per_tensor_params, to_codes
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
@@ -36,9 +37,18 @@ def _dequantize(node: Node) -> Compute:
 
 def _cast(node: Node) -> Compute:
     source, target = node.input(0).dtype, node.output.dtype
-    if target is not DType.FLOAT32 or source.numpy.kind not in "biuf":
+    if source.numpy.kind not in "biuf" or target.numpy.kind not in "biuf" or target.bits < 8:
         raise UnsupportedError(f"no kernel from {source} to {target}")
-    return lambda values: values.astype(np.float32)
+
+    def saturate(values: Array) -> Array:
+        """What a float outside the type's range becomes would otherwise depend on the CPU."""
+        (lowest, highest), wide = target.limits, np.nan_to_num(values.astype(np.float64))
+        inside = np.maximum(wide, lowest).astype(target.numpy)
+        return np.where(wide >= highest, target.numpy.type(highest), inside)
+
+    if source.numpy.kind == "f" and target.is_integer:
+        return quietly(saturate)
+    return quietly(lambda values: values.astype(target.numpy))
 
 
 def _quantize_version(node: Node) -> int | None:
@@ -68,5 +78,7 @@ OPERATORS = [
         kernel=_dequantize,
         shape=same_shape,
     ),
-    Operator("CAST", kernel=_cast, stays_float="it converts real values, and ignores scales"),
+    Operator(
+        "CAST", kernel=_cast, shape=same_shape, stays_float="it converts real values, and ignores scales"
+    ),
 ]

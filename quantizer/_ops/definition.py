@@ -13,6 +13,8 @@ Kernel = Callable[[Node], Compute]
 # Takes the node and one shape for each input, and gives the output's. Raises ValueError on a misfit.
 ShapeRule = Callable[[Node, Sequence[Shape]], Shape]
 
+NO_INT8_KERNEL = "it has no int8 kernel"
+
 
 class UnsupportedError(Exception):
     """A kernel cannot run this node. The message is the reason."""

@@ -1,11 +1,20 @@
 """Steps that the float kernels share."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, DType
 from quantizer._ops.definition import Compute, Kernel, UnsupportedError
-from quantizer._ops.integer import Activation, fused_activation
+from quantizer._ops.integer import fused_activation
+
+# The operators with a fused activation. Even without one, their reference kernels clamp an infinity.
+_CLAMPING = (
+    *("ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
+    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"),
+)
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def quietly(compute: Compute) -> Compute:
@@ -21,23 +30,36 @@ def quietly(compute: Compute) -> Compute:
 def activated(node: Node, compute: Compute) -> Compute:
     """Follow a computation on float32 or plain integers with the node's fused activation."""
     activation = fused_activation(node)
-    if activation is None:
-        raise UnsupportedError("its fused activation is not a clamp")
-    if activation is Activation.NONE:
+    if activation is None or (activation and node.op not in _CLAMPING):
+        raise UnsupportedError("no kernel for its fused activation")
+    if node.op not in _CLAMPING:
         return quietly(compute)
-    low, high = activation.bounds
-    return quietly(lambda *operands: np.clip(compute(*operands), low, None if high == np.inf else high))
+    dtype = node.output.dtype
+    lowest, highest = dtype.limits if dtype.is_integer else (-_LARGEST_FLOAT, _LARGEST_FLOAT)
+    low, high = max(activation.bounds.low, lowest), min(activation.bounds.high, highest)
+    return quietly(lambda *operands: np.clip(compute(*operands), low, high))
 
 
-def by_type(on_floats: Kernel, on_codes: Kernel | None = None, data: tuple[int, ...] = (0,)) -> Kernel:
-    """One kernel for an operator, from those for float32 and for codes. `data` lists its real inputs."""
+def by_type(
+    on_floats: Kernel, on_codes: Kernel | None = None, data: tuple[int, ...] = (0,), counts: bool = False
+) -> Kernel:
+    """One kernel for an operator, from those for float32 and for codes.
+
+    `data` lists the inputs that carry real values. With `counts`, `on_floats` also takes int32 and int64.
+    """
 
     def kernel(node: Node) -> Compute:
         types = {tensor.dtype for tensor in (node.output, *map(node.optional_input, data)) if tensor}
-        if types == {DType.FLOAT32}:
+        if types == {DType.FLOAT32} or (counts and types in ({DType.INT32}, {DType.INT64})):
             return activated(node, on_floats(node))
         if on_codes is None or DType.FLOAT32 in types:
             raise UnsupportedError(f"no kernel for {' with '.join(sorted(map(str, types)))}")
         return on_codes(node)
 
     return kernel
+
+
+def rounded_once(function: Callable[[float], float], values: Array) -> Array:
+    """NumPy's float32 functions vary with the CPU in their last bit. This does not."""
+    results = np.fromiter(map(function, values.reshape(-1).tolist()), np.float64, values.size)
+    return results.astype(values.dtype).reshape(values.shape)

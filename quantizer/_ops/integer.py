@@ -10,6 +10,7 @@ import numpy as np
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array, DType, QParams, Range
+from quantizer._numerics.tables import Precision
 from quantizer._ops.definition import Compute, UnsupportedError
 
 
@@ -45,7 +46,10 @@ def code_params(*tensors: Tensor) -> list[QParams]:
     types = {tensor.dtype for tensor in tensors}
     if types not in ({DType.INT8}, {DType.INT16}):
         raise UnsupportedError(f"no kernel for {' with '.join(sorted(map(str, types)))}")
-    return per_tensor_params(*tensors)
+    params = per_tensor_params(*tensors)
+    if types == {DType.INT16} and any(each.zero_point for each in params):
+        raise UnsupportedError("it has an int16 operand whose zero point is not 0")
+    return params
 
 
 def per_tensor_params(*tensors: Tensor) -> list[QParams]:
@@ -81,11 +85,26 @@ def code_bounds(params: QParams, bounds: Range) -> tuple[int, int]:
     return low, high
 
 
+def follows_micro(node: Node) -> bool:
+    return node.rounding == "micro"
+
+
+def scale_precision(node: Node) -> Precision:
+    """The type in which a kernel combines scales, for the kernels in which that varies."""
+    return np.float64 if follows_micro(node) else _litert_precision()
+
+
 @cache
-def scale_precision() -> type[np.float32 | np.float64]:
+def _litert_precision() -> Precision:
     """LiteRT 2.4 began to combine scales in float64 in every kernel. We follow the installed release."""
     release = tuple(map(int, metadata.version("ai-edge-litert").split(".")[:2]))
     return np.float64 if release >= (2, 4) else np.float32
+
+
+def power_of_two(scale: float) -> int | None:
+    """The exponent of a scale that is near enough to a power of two for the kernels to take it as one."""
+    exponent = math.log2(scale)
+    return round(exponent) if abs(exponent - round(exponent)) < 1e-3 else None
 
 
 def centred(codes: Array, params: QParams) -> Array:
@@ -98,7 +117,8 @@ def to_codes(values: Array, params: QParams, bounds: tuple[int, int] | None = No
     return np.asarray(clamped).astype(params.dtype.numpy)
 
 
-def tabulated(function: Callable[[Array], Array]) -> Compute:
-    """An int8 function of one argument has 256 answers, so compute them once."""
-    table = function(np.arange(256, dtype=np.uint8).view(np.int8))
-    return lambda codes: np.asarray(table.take(codes.view(np.uint8)))
+def tabulated(function: Callable[[Array], Array], source: QParams) -> Compute:
+    """A function of one code has few answers, so compute them once."""
+    # Negative codes come last, where they find themselves as indices.
+    table = function(np.arange(2**source.dtype.bits).astype(source.dtype.numpy))
+    return lambda codes: np.asarray(table.take(codes))

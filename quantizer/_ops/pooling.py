@@ -1,13 +1,15 @@
 """Pools and resizes: spatial operators that keep their input's parameters."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import Array, Shape, round_half_away
+from quantizer._numerics import Array, DType, Shape, round_half_away
 from quantizer._ops.definition import Compute, Constraint, Operator, Versions
-from quantizer._ops.integer import int8_params, output_bounds
+from quantizer._ops.floating import by_type
+from quantizer._ops.integer import code_params, output_bounds
 from quantizer._ops.window import Window
 
 
@@ -16,7 +18,7 @@ def pool_window(node: Node, shape: Shape) -> Window:
 
 
 def pool_bounds(node: Node) -> tuple[int, int]:
-    int8_params(node.input(0), node.output)
+    code_params(node.input(0), node.output)
     return output_bounds(node)
 
 
@@ -24,53 +26,84 @@ def _pool_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
     return pool_window(node, shapes[0]).output_shape(shapes[0][0], shapes[0][3])
 
 
+def _window_maxima(node: Node, values: Array) -> Array:
+    # Every window holds a cell of the image, so the lowest of all values is as good as no padding.
+    views = pool_window(node, values.shape).views(values, fill=np.fmin.reduce(values, axis=None, initial=0))
+    return reduce(np.maximum, views)
+
+
+def _float_max_pool(node: Node) -> Compute:
+    return lambda values: _window_maxima(node, values)
+
+
 def _max_pool(node: Node) -> Compute:
     bounds = pool_bounds(node)
-    return lambda codes: np.max(pool_window(node, codes.shape).views(codes, fill=-128), axis=0).clip(*bounds)
+    return lambda codes: _window_maxima(node, codes).clip(*bounds)
 
 
 def _divide_half_away(values: Array, divisor: Array | int) -> Array:
     return np.asarray(np.sign(values) * ((np.abs(values) + divisor // 2) // divisor))
 
 
+def _window_sums(node: Node, values: Array) -> tuple[Array, Array]:
+    """The sums, and how many cells of each lie inside the image."""
+    window = pool_window(node, values.shape)
+    cells = np.ones((1, *values.shape[1:3], 1), values.dtype)
+    return reduce(np.add, window.views(values, fill=0)), reduce(np.add, window.views(cells, fill=0))
+
+
+def _float_average_pool(node: Node) -> Compute:
+    return lambda values: np.divide(*_window_sums(node, values))
+
+
 def _average_pool(node: Node) -> Compute:
     bounds = pool_bounds(node)
 
     def compute(codes: Array) -> Array:
-        # Raw codes are averaged, over the cells that lie inside the image.
-        window = pool_window(node, codes.shape)
-        sums, counts = (
-            np.stack(window.views(cells, fill=0)).sum(axis=0, dtype=np.int64)
-            for cells in (codes, np.ones_like(codes[:1, :, :, :1]))
+        # Raw codes are averaged, with their zero point still in them.
+        return (
+            _divide_half_away(*_window_sums(node, codes.astype(np.int64))).clip(*bounds).astype(codes.dtype)
         )
-        return _divide_half_away(sums, counts).clip(*bounds).astype(np.int8)
 
     return compute
 
 
 def bilinear_taps(node: Node, length: int, size: int) -> tuple[Array, Array, Array]:
-    """For each of `size` outputs along an axis: its two sources, and the second's weight in 1/1024."""
+    """For each of `size` outputs along an axis: its two sources, and the second's weight.
+
+    The weight is in 1/1024 for codes, and a float32 from 0 to 1 for a float32 node.
+    """
     inset = int(bool(node.options.get("align_corners")) and size > 1)
+    is_centred = node.options.get("half_pixel_centers")
+    if node.output.dtype is DType.FLOAT32:
+        offset, ratio = 0.5 if is_centred else 0.0, np.float32(length - inset) / (size - inset)
+        real = np.clip((np.arange(size, dtype=np.float32) + offset) * ratio - offset, 0, length - 1)
+        return np.floor(real).astype(np.int64), np.ceil(real).astype(np.int64), real - np.floor(real)
     step = (((length - inset) << 10) + (size - inset) // 2) // (size - inset)
-    at = np.arange(size) * step + (step // 2 - 512 if node.options.get("half_pixel_centers") else 0)
+    at = np.arange(size) * step + (step // 2 - 512 if is_centred else 0)
     lower, upper = np.clip([at >> 10, (at + 1023) >> 10], 0, length - 1)
     return lower, upper, at - (lower << 10)
 
 
-def _interpolate(node: Node, values: Array, axis: int, size: int) -> Array:
-    """Linear interpolation along one axis, which adds 10 fractional bits."""
-    lower, upper, weight = bilinear_taps(node, values.shape[axis], size)
-    weight = weight.reshape(-1, *[1] * (values.ndim - 1 - axis))
-    return np.asarray(values.take(lower, axis) * (1024 - weight) + values.take(upper, axis) * weight)
+def _interpolate(node: Node, values: Array, size: Array, whole: int) -> Array:
+    """Along one axis and then the other, with pairs of weights that add up to `whole`."""
+    for axis, count in enumerate(_requested_size(values, size), start=1):
+        lower, upper, weight = bilinear_taps(node, values.shape[axis], count)
+        weight = weight.reshape(-1, *[1] * (values.ndim - 1 - axis))
+        values = values.take(lower, axis) * (whole - weight) + values.take(upper, axis) * weight
+    return values
+
+
+def _float_resize_bilinear(node: Node) -> Compute:
+    return lambda values, size: _interpolate(node, values, size, whole=1)
 
 
 def _resize_bilinear(node: Node) -> Compute:
-    int8_params(node.input(0), node.output)
+    code_params(node.input(0), node.output)
 
     def compute(codes: Array, size: Array) -> Array:
-        height, width = size.tolist()
-        fine = _interpolate(node, _interpolate(node, codes.astype(np.int64), 1, height), 2, width)
-        return _divide_half_away(fine, 1 << 20).astype(np.int8)
+        fine = _interpolate(node, codes.astype(np.int64), size, whole=1024)
+        return _divide_half_away(fine, 1024**2).astype(codes.dtype)
 
     return compute
 
@@ -102,9 +135,16 @@ def _resize_nearest(node: Node) -> Compute:
 _POOL_VERSIONS = Versions(2, 3, runtimes={3: "2.3.0"})
 
 OPERATORS = [
-    Operator("MAX_POOL_2D", Constraint.TIED, _POOL_VERSIONS, _max_pool, _pool_shape),
     Operator(
-        "AVERAGE_POOL_2D", Constraint.TIED, _POOL_VERSIONS, _average_pool, _pool_shape, mixes_values=True
+        "MAX_POOL_2D", Constraint.TIED, _POOL_VERSIONS, by_type(_float_max_pool, _max_pool), _pool_shape
+    ),
+    Operator(
+        "AVERAGE_POOL_2D",
+        Constraint.TIED,
+        _POOL_VERSIONS,
+        by_type(_float_average_pool, _average_pool),
+        _pool_shape,
+        mixes_values=True,
     ),
     Operator(
         "RESIZE_BILINEAR",
@@ -115,7 +155,7 @@ OPERATORS = [
             by_feature=lambda node: 3 if node.options.get("half_pixel_centers") else None,
             runtimes={3: "2.2.0", 4: "2.5.0"},
         ),
-        _resize_bilinear,
+        by_type(_float_resize_bilinear, _resize_bilinear),
         mixes_values=True,
     ),
     Operator(

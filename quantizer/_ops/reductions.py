@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array
 from quantizer._numerics.fixed_point import Multiplier
-from quantizer._ops.definition import Compute, Constraint, Operator, Versions
-from quantizer._ops.integer import centred, int8_params, to_codes
+from quantizer._ops.definition import Compute, Constraint, Kernel, Operator, Versions
+from quantizer._ops.floating import by_type
+from quantizer._ops.integer import centred, code_params, to_codes
 
 REDUCTIONS = ("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN")
 _OPTIONS = "ReducerOptions"
@@ -19,14 +21,37 @@ def reduced_axes(axes: Array, rank: int) -> tuple[int, ...]:
     return tuple(sorted({axis % rank for axis in axes.reshape(-1).tolist()})) if rank else ()
 
 
-def _reduce(node: Node, function: Callable[..., Array], values: Array, axes: Array) -> Array:
+def _checked_axes(values: Array, axes: Array) -> tuple[int, ...]:
+    if values.ndim and np.any((axes < -values.ndim) | (axes >= values.ndim)):
+        raise IndexError(f"the axes {axes.tolist()} do not fit the shape {list(values.shape)}")
+    return reduced_axes(axes, values.ndim)
+
+
+def _count(values: Array, axes: Array) -> int:
+    """How many values make one result."""
+    return math.prod(values.shape[axis] for axis in _checked_axes(values, axes))
+
+
+def _reduce(node: Node, function: Callable[..., Array], values: Array, axes: Array, **more: Any) -> Array:
     keeps = bool(node.options.get("keep_dims"))
-    return np.asarray(function(values, axis=reduced_axes(axes, values.ndim), keepdims=keeps))
+    return np.asarray(function(values, axis=_checked_axes(values, axes), keepdims=keeps, **more))
+
+
+def _plain(function: Callable[..., Array]) -> Kernel:
+    return lambda node: lambda values, axes: _reduce(node, function, values, axes, dtype=values.dtype)
+
+
+def _float_mean(node: Node) -> Compute:
+    def compute(values: Array, axes: Array) -> Array:
+        sums = _reduce(node, np.sum, values, axes, dtype=np.float64)
+        return np.asarray(sums / max(_count(values, axes), 1), np.float32)
+
+    return compute
 
 
 def sum_multiplier(node: Node, count: int) -> Multiplier:
     """From the sum of `count` centred codes to steps of the output of a MEAN or SUM."""
-    source, target = int8_params(node.input(0), node.output)
+    source, target = code_params(node.input(0), node.output)
     multiplier = Multiplier.of(source.scale / target.scale)
     if node.op == "SUM":  # As tflite-micro computes it. LiteRT's reference kernel returns a constant.
         return multiplier
@@ -36,10 +61,10 @@ def sum_multiplier(node: Node, count: int) -> Multiplier:
 
 
 def _sum(node: Node) -> Compute:
-    source, target = int8_params(node.input(0), node.output)
+    source, target = code_params(node.input(0), node.output)
 
     def compute(codes: Array, axes: Array) -> Array:
-        count = max(math.prod(codes.shape[axis] for axis in reduced_axes(axes, codes.ndim)), 1)
+        count = max(_count(codes, axes), 1)
         return to_codes(
             sum_multiplier(node, count).apply(_reduce(node, np.sum, centred(codes, source), axes)), target
         )
@@ -47,14 +72,50 @@ def _sum(node: Node) -> Compute:
     return compute
 
 
-def _extreme(name: str, function: Callable[..., Array]) -> Operator:
-    def kernel(node: Node) -> Compute:
-        int8_params(node.input(0), node.output)
-        return lambda codes, axes: _reduce(node, function, codes, axes)
+def _product(node: Node) -> Compute:
+    source, target = code_params(node.input(0), node.output)
 
+    def multiply(factors: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
+        moved = np.moveaxis(factors, axis, range(len(axis)))
+        count = math.prod(moved.shape[: len(axis)])
+        if not count:
+            raise ValueError("there are no values to multiply")
+        # Each factor brings its share of the rescaling, which keeps the running product in 32 bits.
+        multiplier = Multiplier.of(source.scale / target.scale ** (1 / count))
+        product, *others = moved.reshape(count, *moved.shape[len(axis) :])
+        for factor in (*others, 1):
+            product = multiplier.apply_reduced(np.multiply(product, factor, dtype=np.int64)).astype(np.int32)
+        return np.asarray(np.expand_dims(product, axis) if keepdims else product, np.int64)
+
+    return lambda codes, axes: to_codes(_reduce(node, multiply, centred(codes, source), axes), target)
+
+
+def _extreme(name: str, function: Callable[..., Array], empty_end: int) -> Operator:
+    """Without values to compare, the result is the type's lowest (`empty_end` 0) or highest (1)."""
+
+    def on_values(node: Node) -> Compute:
+        dtype = node.output.dtype
+        initial = (dtype.limits if dtype.is_integer else (-np.inf, np.inf))[empty_end]
+        return lambda values, axes: _reduce(node, function, values, axes, initial=initial)
+
+    def on_codes(node: Node) -> Compute:
+        code_params(node.input(0), node.output)
+        return on_values(node)
+
+    kernel = by_type(on_values, on_codes, counts=True)
     return Operator(
         name, Constraint.TIED, Versions(2, 3, runtimes={3: "2.5.0"}), kernel, options_table=_OPTIONS
     )
+
+
+def _position(function: Callable[..., Any]) -> Kernel:
+    return lambda node: (
+        lambda values, axis: np.asarray(function(values, axis.item()), node.output.dtype.numpy)
+    )
+
+
+def _measure(function: Callable[[Array], Any]) -> Kernel:
+    return lambda node: lambda values: np.array(function(values), node.output.dtype.numpy)
 
 
 OPERATORS = [
@@ -62,18 +123,29 @@ OPERATORS = [
         "MEAN",
         Constraint.FREE,
         Versions(2, 3, runtimes={3: "2.4.0"}),
-        _sum,
+        by_type(_float_mean, _sum),
         options_table=_OPTIONS,
         grain=max,
     ),
     Operator(
-        "SUM", Constraint.FREE, Versions(2, runtimes={2: "1.15.0"}), _sum, options_table=_OPTIONS, grain=max
+        "SUM",
+        Constraint.FREE,
+        Versions(2, runtimes={2: "1.15.0"}),
+        by_type(_plain(np.sum), _sum, counts=True),
+        options_table=_OPTIONS,
+        grain=max,
     ),
-    Operator("REDUCE_PROD", Constraint.FREE, Versions(2, 2, runtimes={2: "2.6.0"}), options_table=_OPTIONS),
-    _extreme("REDUCE_MAX", np.max),
-    _extreme("REDUCE_MIN", np.min),
-    Operator("ARG_MAX", Constraint.FREE, Versions(2)),
-    Operator("ARG_MIN", Constraint.FREE, Versions(2)),
-    Operator("SHAPE", Constraint.FREE, Versions(1, 1)),
-    Operator("RANK", Constraint.FREE, Versions(1, 1)),
+    Operator(
+        "REDUCE_PROD",
+        Constraint.FREE,
+        Versions(2, 2, runtimes={2: "2.6.0"}),
+        by_type(_plain(np.prod), _product, counts=True),
+        options_table=_OPTIONS,
+    ),
+    _extreme("REDUCE_MAX", np.max, empty_end=0),
+    _extreme("REDUCE_MIN", np.min, empty_end=1),
+    Operator("ARG_MAX", Constraint.FREE, Versions(2), _position(np.argmax)),
+    Operator("ARG_MIN", Constraint.FREE, Versions(2), _position(np.argmin)),
+    Operator("SHAPE", Constraint.FREE, Versions(1, 1), _measure(np.shape)),
+    Operator("RANK", Constraint.FREE, Versions(1, 1), _measure(np.ndim)),
 ]

@@ -1,42 +1,97 @@
 """Operators that normalize the last axis."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import Array, DType, QParams
+from quantizer._numerics import Array, DType, QParams, tables
 from quantizer._numerics import fixed_point as fixed
-from quantizer._ops.activations import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL
+from quantizer._ops.curves import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL, exp_rounded_once, require_fixed_output
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, same_shape
-from quantizer._ops.integer import int8_params, to_codes
+from quantizer._ops.floating import by_type
+from quantizer._ops.integer import centred, code_params, follows_micro, int8_params, scale_precision, to_codes
 
 SUM_INTEGER_BITS = 12
 # The reference kernels abort on scales near 2**-26. At this one, all the logits are equal anyway.
 _MIN_LOGIT_SCALE = 2**-20
+_LOG_PROBABILITIES = {DType.INT8: QParams.of(DType.INT8, 16 / 256, 127)}
+
+
+def _beta(node: Node) -> float:
+    beta: float = node.options.get("beta", 0.0)
+    if not 0 <= beta < np.inf:
+        raise UnsupportedError("its beta is negative or not finite")
+    return beta
+
+
+def _logits(scale: float) -> tuple[Array, Array]:
+    """For 0 to 255 codes below the largest of a row: the value in Q5.26, and whether it counts at all."""
+    multiplier = fixed.Multiplier.of(min(scale * 2**26, fixed.INT32_MAX))
+    radius = int(31 * 2.0 ** (26 - int(multiplier.exponent)))
+    distances = np.arange(256)
+    return multiplier.apply(-distances), distances <= radius
 
 
 def exp_table(node: Node) -> Array:
-    """In Q0.31, exp(beta * x) for an x that lies 0 to 255 codes below the largest of its row."""
-    source, target = int8_params(node.input(0), node.output)
-    if target.zero_point != -128 or abs(target.scale * 256 - 1) > 1e-3:
-        raise UnsupportedError("its output does not have the fixed parameters")
-    factor = min(node.options.get("beta", 0.0) * source.scale * 2**26, fixed.INT32_MAX)
-    if not factor >= 0:
-        raise UnsupportedError("its beta is negative")
-    multiplier = fixed.Multiplier.of(factor)
-    radius = int(31 * 2.0 ** (26 - int(multiplier.exponent)))
-    distances = np.arange(256)
-    return np.where(distances <= radius, fixed.exp_of_negative(multiplier.apply(-distances)), 0)
+    """In Q0.31, exp(beta * x) for an int8 x that lies 0 to 255 codes below the largest of its row."""
+    source, _ = int8_params(node.input(0), node.output)
+    require_fixed_output(node, UNIT_INTERVAL)
+    logits, counts = _logits(_beta(node) * source.scale)
+    return np.where(counts, fixed.exp_of_negative(logits), 0)
+
+
+def _below_largest(codes: Array) -> Array:
+    return np.asarray(codes.max(axis=-1, keepdims=True).astype(np.int64) - codes)
+
+
+def _row_sums(exps: Array) -> Array:
+    return np.asarray(fixed.rounding_shift_right(exps, SUM_INTEGER_BITS).sum(axis=-1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Int16Softmax:
+    """The constants of an int16 SOFTMAX. The tables give Q0.15, and are read with `tables.interpolate`."""
+
+    multiplier: fixed.Multiplier  # From a difference of codes to steps of 10/65535.
+    exps: Array  # exp(x) for x from -10 to 0.
+    reciprocals: Array  # 1 / (1 + x) for x from 0 to 1.
+
+    @classmethod
+    def of(cls, node: Node) -> "Int16Softmax":
+        source, _ = code_params(node.input(0), node.output)
+        require_fixed_output(node, UNIT_INTERVAL)
+        (lowest, highest), steps = DType.INT16.limits, 2**16 - 1
+        precision = np.float32 if follows_micro(node) else np.float64
+        return cls(
+            fixed.Multiplier.of(float(scale_precision(node)(source.scale) * _beta(node)) / (10 / steps)),
+            tables.segment_table(exp_rounded_once, 10 / steps, highest, 2 / steps, precision),
+            tables.segment_table(lambda x: 1 / (1 + x), 1 / steps, lowest, 2 / steps, precision),
+        )
+
+    def __call__(self, codes: Array) -> Array:
+        lowest, highest = DType.INT16.limits
+        logits = np.maximum(self.multiplier.apply(-_below_largest(codes)) + highest, lowest)
+        exps = tables.interpolate(self.exps, logits).astype(np.int64)
+        # Write the sum as 2**(bits - 1) * (1 + x), with x in Q0.16.
+        total = exps.sum(axis=-1, keepdims=True)
+        bits = fixed.bit_length(total)
+        fraction = (((total << 18 >> bits) + 1) >> 1) - 2**16
+        reciprocal = tables.interpolate(self.reciprocals, np.minimum(fraction + lowest, highest))
+        return np.clip(fixed.rounding_shift_right(exps * reciprocal, bits - 1), 0, highest).astype(np.int16)
 
 
 def _softmax(node: Node) -> Compute:
+    if node.output.dtype is DType.INT16:
+        return Int16Softmax.of(node)
     table, target = exp_table(node), node.output.params
 
     def compute(codes: Array) -> Array:
-        exps = table[codes.max(axis=-1, keepdims=True).astype(np.int16) - codes]
-        total = fixed.rounding_shift_right(exps, SUM_INTEGER_BITS).sum(axis=-1, keepdims=True)
+        exps = table[_below_largest(codes)]
+        total = _row_sums(exps)
         # Write the sum as 2**k * (1 + x). In 64 bits this also holds for the wide, flat rows
         # on which the reference kernel aborts.
-        bits = np.frexp(total)[1].astype(np.int64)
+        bits = fixed.bit_length(total)
         reciprocal = fixed.one_over_one_plus(((total << (62 - bits)) >> 30) - 2**31)
         shift = bits - (32 - SUM_INTEGER_BITS) + (31 - 8)
         return to_codes(
@@ -46,12 +101,59 @@ def _softmax(node: Node) -> Compute:
     return compute
 
 
+def _log_softmax(node: Node) -> Compute:
+    source, target = int8_params(node.input(0), node.output)
+    require_fixed_output(node, _LOG_PROBABILITIES)
+    logits, counts = _logits(source.scale)
+    exps = np.where(counts, fixed.exp_of_negative(logits), 0)
+
+    def compute(codes: Array) -> Array:
+        distances = _below_largest(codes)
+        log_total = fixed.log_of_sum(_row_sums(exps[distances]), 31 - SUM_INTEGER_BITS)
+        sixteenths = fixed.rounding_shift_right(logits[distances] - log_total, 26 - 4)
+        return to_codes(np.where(counts[distances], sixteenths, -256), target)
+
+    return compute
+
+
+def _l2_normalization(node: Node) -> Compute:
+    source, target = int8_params(node.input(0), node.output)
+    require_fixed_output(node, SIGNED_UNIT_INTERVAL)
+    if node.options.get("fused_activation_function"):
+        raise UnsupportedError("it has a fused activation")
+
+    def compute(codes: Array) -> Array:
+        x = centred(codes, source)
+        return to_codes(fixed.inverse_sqrt(np.sum(x * x, axis=-1, keepdims=True)).shifted(7).apply(x), target)
+
+    return compute
+
+
+def _float_softmax(node: Node) -> Compute:
+    beta = np.float32(node.options.get("beta", 0.0))
+
+    def compute(x: Array) -> Array:
+        exps = np.exp((x - x.max(axis=-1, keepdims=True)) * beta)
+        return np.asarray(exps / exps.sum(axis=-1, keepdims=True))
+
+    return compute
+
+
+def _float_log_softmax(x: Array) -> Array:
+    logits = x - x.max(axis=-1, keepdims=True)
+    return np.asarray(logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True)))
+
+
+def _float_l2_normalization(x: Array) -> Array:
+    return np.asarray(x / np.maximum(np.sqrt(np.sum(x * x, axis=-1, keepdims=True)), 1e-6))
+
+
 OPERATORS = [
     Operator(
         "SOFTMAX",
         Constraint.FIXED,
         Versions(2, 3, runtimes={3: "2.3.0"}),
-        _softmax,
+        by_type(_float_softmax, _softmax),
         same_shape,
         fixed=UNIT_INTERVAL,
         min_input_scale=_MIN_LOGIT_SCALE,
@@ -60,8 +162,17 @@ OPERATORS = [
         "LOG_SOFTMAX",
         Constraint.FIXED,
         Versions(2),
-        fixed={DType.INT8: QParams.of(DType.INT8, 16 / 256, 127)},
+        by_type(lambda node: _float_log_softmax, _log_softmax),
+        same_shape,
+        fixed=_LOG_PROBABILITIES,
         min_input_scale=_MIN_LOGIT_SCALE,
     ),
-    Operator("L2_NORMALIZATION", Constraint.FIXED, Versions(2), fixed=SIGNED_UNIT_INTERVAL),
+    Operator(
+        "L2_NORMALIZATION",
+        Constraint.FIXED,
+        Versions(2),
+        by_type(lambda node: _float_l2_normalization, _l2_normalization),
+        same_shape,
+        fixed=SIGNED_UNIT_INTERVAL,
+    ),
 ]

@@ -1,20 +1,39 @@
 """Convolutions and matrix products."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, DType, QParams, Shape, round_half_away
 from quantizer._numerics.fixed_point import Multiplier
-from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, Weights
-from quantizer._ops.integer import centred, int8_params, output_bounds, scale_precision, to_codes
+from quantizer._ops import products
+from quantizer._ops.definition import (
+    Compute,
+    Constraint,
+    Kernel,
+    Operator,
+    UnsupportedError,
+    Versions,
+    Weights,
+)
+from quantizer._ops.floating import by_type
+from quantizer._ops.integer import (
+    centred,
+    code_params,
+    follows_micro,
+    output_bounds,
+    scale_precision,
+    to_codes,
+)
 from quantizer._ops.window import Window
 
-_INT64_CODE = 4
+_INT32_CODE, _INT64_CODE = 2, 4
 
 CONV_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2, needs_bias=True)
 DEPTHWISE_WEIGHTS = Weights(position=1, channel_axis=3, bias_position=2, needs_bias=True)
@@ -29,51 +48,80 @@ class Rescaling(Enum):
     REDUCED = auto()  # Multiplier.apply_reduced
     FLOAT64 = auto()  # The product in float64, with ties away from zero.
 
+    def apply(self, sums: Array, factors: ArrayLike) -> Array:
+        if self is Rescaling.FLOAT64:
+            return round_half_away(np.multiply(sums, factors))
+        multiplier = Multiplier.of(factors)
+        return multiplier.apply(sums) if self is Rescaling.DOUBLE else multiplier.apply_reduced(sums)
+
 
 @dataclass(frozen=True)
 class Layer:
-    """The checked constants of an int8 layer, as every kernel for it needs them."""
+    """The checked constants of an int8 or int16 layer, as every kernel for it needs them."""
 
     source: QParams
     target: QParams
     weights: Array
-    bias: Array  # One for each output channel, like the factors.
+    bias: Array  # One for each output channel, like the factors. Its type is that of the sums.
     factors: Array  # From a sum of products to steps of the output.
     bounds: tuple[int, int]
     rescaling: Rescaling
 
     @classmethod
     def of(cls, node: Node, roles: Weights, rank: int, data_position: int = 0) -> "Layer":
-        source, target = int8_params(node.input(data_position), node.output)
+        layer = cls.blank(node, roles, rank, data_position)
         weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
         if not weights.is_constant or (bias and not bias.is_constant):
             raise UnsupportedError("its weights or bias are not constant")
+        return replace(layer, weights=weights.value, bias=bias.value.reshape(-1) if bias else layer.bias)
+
+    @classmethod
+    def blank(cls, node: Node, roles: Weights, rank: int, data_position: int) -> "Layer":
+        """With zeros for the weights and the bias, which may only be known at run time."""
+        source, target = code_params(node.input(data_position), node.output)
+        weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
         if weights.dtype is not DType.INT8 or weights.qparams is None or any(weights.qparams.zero_points):
             raise UnsupportedError("its weights are not symmetric int8")
-        if len(weights.shape) != rank or node.options.get("weights_format"):
-            raise UnsupportedError("its weights have an unusual layout")
+        _check_layout(node, roles, rank)
         channels, scales = weights.shape[roles.channel_axis], np.array(weights.qparams.scales)
-        if weights.qparams.is_per_axis and (weights.qparams.axis, scales.size) != (
-            roles.channel_axis,
-            channels,
-        ):
+        is_per_axis = weights.qparams.is_per_axis
+        if is_per_axis and (weights.qparams.axis, scales.size) != (roles.channel_axis, channels):
             raise UnsupportedError("its weight scales are not along the output channels")
         if not np.all((scales >= 0) & np.isfinite(scales)):
             raise UnsupportedError("its weight scales are invalid")
-        if bias and (bias.dtype is not DType.INT32 or math.prod(bias.shape) != channels):
-            raise UnsupportedError("its bias is not one int32 for each channel")
-        offsets = bias.value.reshape(-1) if bias else np.zeros(channels, np.int32)
+        sum_types = (DType.INT32, DType.INT64) if source.dtype is DType.INT16 else (DType.INT32,)
+        if bias and (bias.dtype not in sum_types or math.prod(bias.shape) != channels):
+            raise UnsupportedError(f"its bias is not one {' or '.join(map(str, sum_types))} for each channel")
+
+        sum_type = bias.dtype if bias else _unbiased_sum_type(node)
+        rescaling = Rescaling.REDUCED if sum_type is DType.INT64 else Rescaling.DOUBLE
+        if node.op == "FULLY_CONNECTED" and not follows_micro(node):
+            rescaling = Rescaling.FLOAT64
         factors = np.broadcast_to(source.scale * scales / target.scale, channels)
-        rescaling = Rescaling.FLOAT64 if node.op == "FULLY_CONNECTED" else Rescaling.DOUBLE
-        return cls(source, target, weights.value, offsets, factors, output_bounds(node), rescaling)
+        zeros = np.broadcast_to(np.int8(0), weights.shape), np.zeros(channels, sum_type.numpy)
+        return cls(source, target, *zeros, factors, output_bounds(node), rescaling)
 
-    def with_bias(self, sums: Array) -> Array:
-        """A bias that another tool clipped to int32 wraps around on a device, so it does here."""
-        return (sums.astype(np.int64) + self.bias).astype(np.int32)
+    def finish(self, sums: Array, bias: Array | None) -> Array:
+        # A bias that another tool clipped to int32 wraps around on a device, so it does here.
+        biased = _with_bias(sums.astype(np.int64), bias).astype(self.bias.dtype)
+        return to_codes(self.rescaling.apply(biased, self.factors), self.target, self.bounds)
 
-    def finish(self, sums: Array) -> Array:
-        scaled = Multiplier.of(self.factors).apply(self.with_bias(sums))
-        return to_codes(scaled, self.target, self.bounds)
+
+def _check_layout(node: Node, roles: Weights, rank: int) -> None:
+    if len(node.input(roles.position).shape) != rank or node.options.get("weights_format"):
+        raise UnsupportedError("its weights have an unusual layout")
+
+
+def _unbiased_sum_type(node: Node) -> DType:
+    if node.output.dtype is DType.INT8:
+        return DType.INT32
+    if follows_micro(node):
+        return DType.INT32 if node.op == "CONV_2D" else DType.INT64
+    return DType.INT32 if node.options.get("quantized_bias_type") == _INT32_CODE else DType.INT64
+
+
+def _with_bias(sums: Array, bias: Array | None) -> Array:
+    return sums if bias is None else sums + bias.reshape(sums.shape[-1])
 
 
 def _exact(codes: Array) -> Array:
@@ -85,121 +133,54 @@ def conv_window(node: Node, shape: Shape) -> Window:
     return Window.of(node, shape, node.input(1).shape[1:3])
 
 
-def _conv_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
-    window, (channels, _, _, depth) = conv_window(node, shapes[0]), shapes[1]
-    groups, extra = divmod(shapes[0][3], depth)
-    if extra or not groups or channels % groups:
-        raise ValueError(f"an input of {shapes[0][3]} channels does not fit weights {list(shapes[1])}")
-    return window.output_shape(shapes[0][0], channels)
-
-
-def _conv(node: Node) -> Compute:
-    layer = Layer.of(node, CONV_WEIGHTS, rank=4)
-    channels, _, _, depth = layer.weights.shape
-
-    def compute(codes: Array, *_: Array) -> Array:
-        shape = _conv_shape(node, [codes.shape, layer.weights.shape])
-        groups, pixels = codes.shape[3] // depth, math.prod(shape[:3])
-        taps = _exact(layer.weights).reshape(groups, channels // groups, -1, depth).transpose(2, 0, 3, 1)
-        views = conv_window(node, codes.shape).views(_exact(centred(codes, layer.source)), fill=0)
-        sums = np.zeros((groups, pixels, channels // groups))
-        for view, tap in zip(views, taps, strict=True):
-            sums += view.reshape(pixels, groups, depth).transpose(1, 0, 2) @ tap
-        return layer.finish(sums.transpose(1, 0, 2).reshape(shape))
-
-    return compute
-
-
-def _depthwise_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
-    window, (leading, _, _, channels) = conv_window(node, shapes[0]), shapes[1]
-    if leading != 1 or not shapes[0][3] or channels % shapes[0][3]:
-        raise ValueError(f"an input of {shapes[0][3]} channels does not fit weights {list(shapes[1])}")
-    return window.output_shape(shapes[0][0], channels)
-
-
-def _depthwise(node: Node) -> Compute:
-    layer = Layer.of(node, DEPTHWISE_WEIGHTS, rank=4)
-    channels = layer.weights.shape[3]
-
-    def compute(codes: Array, *_: Array) -> Array:
-        sums = np.zeros(_depthwise_shape(node, [codes.shape, layer.weights.shape]), np.int64)
-        repeated = centred(codes, layer.source).repeat(channels // codes.shape[3], axis=3)
-        views = conv_window(node, codes.shape).views(repeated, fill=0)
-        for view, tap in zip(views, layer.weights.reshape(-1, channels), strict=True):
-            sums += view * tap
-        return layer.finish(sums)
-
-    return compute
-
-
-def _transposed_conv(node: Node) -> Compute:
-    layer = Layer.of(node, TRANSPOSED_WEIGHTS, rank=4, data_position=2)
-
-    def compute(output_shape: Array, _: Array, codes: Array, *__: Array) -> Array:
-        # The window is that of the forward convolution, from this output to this input.
-        batch, height, width, channels = shape = tuple(output_shape.tolist())
-        window = conv_window(node, shape)
-        rows, columns = (
-            sweep._replace(
-                size=max((steps - 1) * sweep.stride + sweep.reach, sweep.padded_size), is_padded=False
-            )
-            for sweep, steps in zip((window.rows, window.columns), codes.shape[1:3], strict=True)
-        )
-        sums, values = (
-            np.zeros((batch, rows.size, columns.size, channels)),
-            _exact(centred(codes, layer.source)),
-        )
-        for row, column in np.ndindex(rows.taps, columns.taps):
-            reached = sums[:, rows.tap(row), columns.tap(column)][:, : codes.shape[1], : codes.shape[2]]
-            reached += values @ _exact(layer.weights[:, row, column]).T
-        top, left = window.rows.before, window.columns.before
-        return layer.finish(sums[:, top : top + height, left : left + width])
-
-    return compute
-
-
-def _dense_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
-    channels, depth = shapes[1]
-    rows, extra = divmod(math.prod(shapes[0]), depth)
-    keeps_rank = node.options.get("keep_num_dims")
-    if extra or (keeps_rank and shapes[0][-1:] != (depth,)):
-        raise ValueError(f"an input of shape {list(shapes[0])} does not fit weights {list(shapes[1])}")
-    return (*shapes[0][:-1], channels) if keeps_rank else (rows, channels)
-
-
 def dense_layer(node: Node) -> Layer:
     return Layer.of(node, DENSE_WEIGHTS, rank=2)
 
 
-def _dense(node: Node) -> Compute:
-    layer = dense_layer(node)
+def _layer_kernel(sums_of: Callable[..., Array], roles: Weights, rank: int, data_position: int = 0) -> Kernel:
+    """`sums_of` takes the node, the values, the weights, and the output's shape where that is an input."""
 
-    def compute(codes: Array, *_: Array) -> Array:
-        shape = _dense_shape(node, [codes.shape, layer.weights.shape])
-        rows = _exact(centred(codes, layer.source)).reshape(-1, layer.weights.shape[1])
-        sums = layer.with_bias(rows @ _exact(layer.weights).T)
-        # Alone among the reference kernels, this one rescales in float64.
-        return to_codes(round_half_away(sums * layer.factors), layer.target, layer.bounds).reshape(shape)
+    def unpack(operands: tuple[Array, ...]) -> tuple[Array, Array, Array | None, tuple[Array, ...]]:
+        bias = operands[roles.bias_position] if len(operands) > roles.bias_position else None
+        return operands[data_position], operands[roles.position], bias, operands[:1] if data_position else ()
 
-    return compute
+    def on_floats(node: Node) -> Compute:
+        _check_layout(node, roles, rank)
+
+        def compute(*operands: Array) -> Array:
+            values, weights, bias, shape = unpack(operands)
+            return _with_bias(sums_of(node, values, weights, *shape), bias)
+
+        return compute
+
+    def on_codes(node: Node) -> Compute:
+        layer = Layer.blank(node, roles, rank, data_position)
+
+        def compute(*operands: Array) -> Array:
+            codes, weights, bias, shape = unpack(operands)
+            sums = sums_of(node, _exact(centred(codes, layer.source)), _exact(weights), *shape)
+            return layer.finish(sums, bias)
+
+        return compute
+
+    return by_type(on_floats, on_codes, (data_position, roles.position, roles.bias_position))
 
 
 def matmul_factor(node: Node) -> tuple[float, Rescaling]:
-    left, right, target = int8_params(node.input(0), node.input(1), node.output)
-    return float(scale_precision()(left.scale) * right.scale) / target.scale, Rescaling.DOUBLE
+    left, right, target = code_params(node.input(0), node.input(1), node.output)
+    rescaling = Rescaling.REDUCED if target.dtype is DType.INT16 else Rescaling.DOUBLE
+    return float(scale_precision(node)(left.scale) * right.scale) / target.scale, rescaling
 
 
 def _batch_matmul(node: Node) -> Compute:
-    left, right, target = int8_params(node.input(0), node.input(1), node.output)
-    multiplier = Multiplier.of(matmul_factor(node)[0])
+    factor, rescaling = matmul_factor(node)
+    left, right, target = (tensor.params for tensor in (node.input(0), node.input(1), node.output))
 
-    def operand(codes: Array, params: QParams, option: str) -> Array:
-        values = _exact(centred(codes, params))
-        return values.swapaxes(-1, -2) if node.options.get(option) else values
+    def compute(x: Array, y: Array) -> Array:
+        sums = products.matmul_sums(node, _exact(centred(x, left)), _exact(centred(y, right)))
+        return to_codes(rescaling.apply(sums.astype(np.int64), factor), target)
 
-    return lambda x, y: to_codes(
-        multiplier.apply(operand(x, left, "adj_x") @ operand(y, right, "adj_y")), target
-    )
+    return compute
 
 
 def _conv_version(node: Node) -> int | None:
@@ -230,8 +211,8 @@ OPERATORS = [
         "CONV_2D",
         Constraint.WEIGHTED,
         Versions(3, 4, by_feature=_conv_version, runtimes={4: "2.3.0", 6: "2.9.0"}),
-        _conv,
-        _conv_shape,
+        _layer_kernel(products.conv_sums, CONV_WEIGHTS, rank=4),
+        products.conv_shape,
         weights=CONV_WEIGHTS,
         grain=math.prod,
     ),
@@ -239,8 +220,8 @@ OPERATORS = [
         "DEPTHWISE_CONV_2D",
         Constraint.WEIGHTED,
         Versions(3, 5, by_feature=_depthwise_version, runtimes={5: "2.3.0"}),
-        _depthwise,
-        _depthwise_shape,
+        _layer_kernel(products.depthwise_sums, DEPTHWISE_WEIGHTS, rank=4),
+        products.depthwise_shape,
         weights=DEPTHWISE_WEIGHTS,
         grain=math.prod,
     ),
@@ -248,7 +229,7 @@ OPERATORS = [
         "TRANSPOSE_CONV",
         Constraint.WEIGHTED,
         Versions(2, 2, by_feature=_transposed_version, runtimes={2: "2.2.0", 3: "2.3.0", 4: "2.13.0"}),
-        _transposed_conv,
+        _layer_kernel(products.transposed_sums, TRANSPOSED_WEIGHTS, rank=4, data_position=2),
         data=(2,),
         weights=TRANSPOSED_WEIGHTS,
         grain=math.prod,
@@ -259,8 +240,8 @@ OPERATORS = [
         Versions(
             4, 7, by_feature=_dense_version, runtimes={5: "2.0.0", 6: "2.1.0", 7: "2.3.0", 11: "2.15.0"}
         ),
-        _dense,
-        _dense_shape,
+        _layer_kernel(products.dense_sums, DENSE_WEIGHTS, rank=2),
+        products.dense_shape,
         options_table="FullyConnectedOptions",
         int16_options={"quantized_bias_type": _INT64_CODE},  # Required where there is one weight scale.
         weights=DENSE_WEIGHTS,
@@ -270,7 +251,7 @@ OPERATORS = [
         "BATCH_MATMUL",
         Constraint.FREE,
         Versions(2, 3, runtimes={2: "2.3.0", 3: "2.4.0"}),
-        _batch_matmul,
+        by_type(lambda node: partial(products.matmul_sums, node), _batch_matmul, (0, 1)),
         data=(0, 1),
         symmetric_constants=True,
         grain=math.prod,

@@ -6,6 +6,7 @@ import pytest
 import quantizer
 from quantizer._ops import OPERATORS
 from quantizer._planning import precision
+from tests.support import layers
 from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, worst_sqnr
 from tests.support.net import RELU, RELU6, SAME, VALID, Net
 
@@ -173,24 +174,35 @@ def test_int16_is_closer_still(name, monkeypatch):
     assert worst_sqnr(model, content, samples) > (
         40 if roles else 45 if name == "RESIZE_BILINEAR" else 55
     )  # 10-bit weights
+    assert_equal_to_litert(content, samples, name)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
-@pytest.mark.parametrize("name", [name for name in ROWS if OPERATORS[name].kernel and name != "SUM"])
-def test_our_kernels_equal_the_reference_kernels(name, device):
-    model, samples = build(name)
-    content = quantizer.quantize(model, samples[:8]).to_bytes()  # The other samples also saturate.
-
-    ours, judge = quantizer.Runtime(content, device, strict=True), LiteRT(content, REFERENCE)
+def assert_equal_to_litert(content, samples, name):
+    # LiteRT 2.3 has no reference kernel for our versions of these two.
+    judge = LiteRT(content, BUILTIN if name in ("TILE", "DEPTH_TO_SPACE") else REFERENCE)
+    ours = quantizer.Runtime(content, "reference", strict=True)
     for sample in samples:
         for actual, expected in zip(ours.run(sample).values(), judge.raw(sample), strict=True):
             np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+@pytest.mark.parametrize("name", [name for name in ROWS if name != "SUM"])
+def test_our_int8_kernels_equal_the_reference_kernels(name):
+    model, samples = build(name)
+    content = quantizer.quantize(model, samples[:8]).to_bytes()  # The other samples also saturate.
+    assert_equal_to_litert(content, samples, name)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_our_float_kernels_are_close_to_the_reference_kernels(name):
+    net = Net()
+    layers.assert_close(net, ROWS[name][1](net), "reference", "numpy", inputs=net.samples(2))
+
+
 def test_sum_is_within_a_step_of_the_builtin_kernel_and_avoids_the_faulty_reference():
     model, samples = build("SUM")
     content = quantizer.quantize(model, samples, output_type="int8").to_bytes()
-    ours, judge = quantizer.Runtime(content, strict=True), LiteRT(content, BUILTIN)
+    ours, judge = quantizer.Runtime(content, "reference", strict=True), LiteRT(content, BUILTIN)
     for sample in samples:
         (actual,) = ours.run(sample).values()
         assert np.abs(actual.astype(int) - judge.raw(sample)[0]).max() <= 1

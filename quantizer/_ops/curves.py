@@ -1,0 +1,225 @@
+"""Elementwise functions that are not piecewise linear, and those that only run in float."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from quantizer._graph import Node
+from quantizer._numerics import Array, DType, QParams, round_half_away, tables
+from quantizer._numerics import fixed_point as fixed
+from quantizer._numerics.fixed_point import Multiplier
+from quantizer._ops.definition import (
+    NO_INT8_KERNEL,
+    Compute,
+    Constraint,
+    Kernel,
+    Operator,
+    UnsupportedError,
+    Versions,
+    same_shape,
+)
+from quantizer._ops.floating import by_type, rounded_once
+from quantizer._ops.integer import (
+    centred,
+    code_params,
+    follows_micro,
+    int8_params,
+    power_of_two,
+    scale_precision,
+    tabulated,
+    to_codes,
+)
+
+UNIT_INTERVAL = {
+    DType.INT8: QParams.of(DType.INT8, 2**-8, -128),
+    DType.INT16: QParams.of(DType.INT16, 2**-15),
+}
+SIGNED_UNIT_INTERVAL = {
+    DType.INT8: QParams.of(DType.INT8, 2**-7),
+    DType.INT16: QParams.of(DType.INT16, 2**-15),
+}
+
+Function = Callable[[Array], Array]
+
+
+def require_fixed_output(node: Node, by_dtype: Mapping[DType, QParams]) -> None:
+    actual, wanted = node.output.params, by_dtype[node.output.dtype]
+    if actual.zero_point != wanted.zero_point or abs(actual.scale / wanted.scale - 1) > 1e-3:
+        raise UnsupportedError("its output does not have the fixed parameters")
+
+
+def _sampled(node: Node, function: Function) -> Compute:
+    """The reference kernels fill these tables from the float32 function."""
+    source, target = code_params(node.input(0), node.output)
+    if source.dtype is DType.INT16:
+        table = tables.segment_table(function, source.scale, 0, target.scale)
+        return lambda codes: tables.interpolate(table, codes)
+    inverse_scale = np.float32(1) / np.float32(target.scale)
+
+    def compute(codes: Array) -> Array:
+        with np.errstate(over="ignore"):
+            steps = np.clip(function(source.dequantize(codes)) * inverse_scale, -(2**16), 2**16)
+        return to_codes(round_half_away(steps), target)
+
+    return tabulated(compute, source)
+
+
+def exp_rounded_once(x: Array) -> Array:
+    return rounded_once(math.exp, np.minimum(x, 100))
+
+
+def _gelu(node: Node) -> Function:
+    def exact(x: Array) -> Array:
+        return np.asarray(0.5 * x * rounded_once(math.erfc, x * np.float32(-math.sqrt(0.5))))
+
+    def approximate(x: Array) -> Array:
+        inner = np.float32(math.sqrt(2 / math.pi)) * (x + np.float32(0.044715) * x * x * x)
+        return np.asarray(0.5 * x * (1 + rounded_once(math.tanh, inner)))
+
+    return approximate if node.options.get("approximate") else exact
+
+
+def _quantized_gelu(node: Node) -> Compute:
+    int8_params(node.input(0), node.output)
+    return _sampled(node, _gelu(node))
+
+
+def _int16_sigmoid(node: Node, function: Function, exact_powers: tuple[int, ...]) -> Compute:
+    """The input is brought to the table's steps with a truncated 15-bit factor."""
+    source, target = node.input(0).params, node.output.params
+    power = power_of_two(source.scale)
+    factor, shift = tables.SIGMOID_STEPS * (2.0**power if power in exact_powers else source.scale), 0
+    while factor <= 32767 / 2 and shift <= 30:
+        factor, shift = factor * 2, shift + 1
+    whole = int(min(factor, 2**31))
+    return lambda codes: to_codes(
+        function((centred(codes, source) * whole + (1 << shift >> 1)) >> shift), target
+    )
+
+
+def _micro_sigmoid(node: Node, function: Function, output_bits: int) -> Compute:
+    """tflite-micro has no int8 tables. It computes in Q4.27."""
+    source, target = node.input(0).params, node.output.params
+    multiplier = Multiplier.of(source.scale * 2**27)
+    radius = int(15 * 2.0 ** (27 - int(multiplier.exponent)))
+
+    def compute(codes: Array) -> Array:
+        x = centred(codes, source)
+        steps = fixed.rounding_shift_right(function(multiplier.apply(x)), 31 - output_bits)
+        return to_codes(np.where((np.abs(x) < radius) | (x == 0), steps, np.sign(x) * 256), target)
+
+    return tabulated(compute, source)
+
+
+def _logistic(node: Node) -> Compute:
+    source, _ = code_params(node.input(0), node.output)
+    require_fixed_output(node, UNIT_INTERVAL)
+    if source.dtype is DType.INT16:
+        return _int16_sigmoid(node, tables.table_logistic, exact_powers=(-12,))
+    if follows_micro(node):
+        return _micro_sigmoid(node, fixed.logistic, output_bits=8)
+    return _sampled(node, lambda x: 1 / (1 + exp_rounded_once(-x)))
+
+
+def _tanh(node: Node) -> Compute:
+    source, _ = code_params(node.input(0), node.output)
+    if source.dtype is DType.INT8 and not follows_micro(node):
+        return _sampled(node, lambda x: rounded_once(math.tanh, x))
+    require_fixed_output(node, SIGNED_UNIT_INTERVAL)
+    if source.dtype is DType.INT16:
+        return _int16_sigmoid(node, tables.table_tanh, exact_powers=(-12, -11))
+    return _micro_sigmoid(node, fixed.tanh, output_bits=7)
+
+
+def _on_positives(function: Function, otherwise: float) -> Function:
+    return lambda x: np.where(x > 0, function(np.where(x > 0, x, 1)), np.float32(otherwise))
+
+
+def _log(node: Node) -> Compute:
+    _, target = code_params(node.input(0), node.output)
+    return _sampled(node, _on_positives(lambda x: rounded_once(math.log, x), target.span.low))
+
+
+def _sqrt(node: Node) -> Compute:
+    """LiteRT stops at a negative value. Here and in RSQRT it counts as zero, so every code has a result."""
+    source, target = code_params(node.input(0), node.output)
+
+    def compute(codes: Array) -> Array:
+        roots = np.sqrt(np.maximum(source.dequantize(codes), 0))
+        return to_codes(np.trunc(roots / np.float32(target.scale)), target)  # The kernel does not round.
+
+    return tabulated(compute, source)
+
+
+def _rsqrt(node: Node) -> Compute:
+    source, target = code_params(node.input(0), node.output)
+    if source.dtype is DType.INT16 and not follows_micro(node):
+        return _sampled(node, _on_positives(lambda x: 1 / np.sqrt(x), target.span.high))
+    fraction_bits = 20
+    multiplier = Multiplier.of(1 / float(np.sqrt(scale_precision(node)(source.scale)) * target.scale))
+
+    def compute(codes: Array) -> Array:
+        x = centred(codes, source)
+        roots = fixed.inverse_sqrt(x).shifted(fraction_bits).apply(1)
+        return to_codes(np.where(x > 0, multiplier.shifted(-fraction_bits).apply(roots), 2**16), target)
+
+    return tabulated(compute, source)
+
+
+def _curve(
+    name: str,
+    versions: Versions,
+    on_floats: Function,
+    on_codes: Kernel,
+    fixed: Mapping[DType, QParams] | None = None,
+    refuses_negatives: bool = False,
+) -> Operator:
+    return Operator(
+        name,
+        Constraint.FIXED if fixed else Constraint.FREE,
+        versions,
+        by_type(lambda node: on_floats, on_codes),
+        same_shape,
+        fixed=fixed or {},
+        refuses_negatives=refuses_negatives,
+    )
+
+
+def _float_only(name: str, function: Function, reason: str = NO_INT8_KERNEL) -> Operator:
+    return Operator(name, kernel=by_type(lambda node: function), shape=same_shape, stays_float=reason)
+
+
+_SIGMOID_VERSIONS = Versions(2, 3, runtimes={3: "2.3.0"})
+
+OPERATORS = [
+    _curve("LOGISTIC", _SIGMOID_VERSIONS, lambda x: 1 / (1 + np.exp(-x)), _logistic, UNIT_INTERVAL),
+    _curve("TANH", _SIGMOID_VERSIONS, np.tanh, _tanh, SIGNED_UNIT_INTERVAL),
+    _curve(
+        "EXP", Versions(2, 2, runtimes={2: "2.12.0"}), np.exp, lambda node: _sampled(node, exp_rounded_once)
+    ),
+    Operator(
+        "GELU",
+        Constraint.FREE,
+        Versions(2, runtimes={2: "2.9.0"}),
+        by_type(_gelu, _quantized_gelu),
+        same_shape,
+    ),
+    _curve("LOG", Versions(2, 2, runtimes={2: "2.15.0"}), np.log, _log),
+    _curve("SQRT", Versions(2, 2, runtimes={2: "2.21.0"}), np.sqrt, _sqrt, refuses_negatives=True),
+    _curve(
+        "RSQRT",
+        Versions(2, 3, runtimes={2: "2.5.0", 3: "2.15.0"}),
+        lambda x: 1 / np.sqrt(x),
+        _rsqrt,
+        refuses_negatives=True,
+    ),
+    _float_only("ELU", lambda x: np.where(x < 0, np.expm1(x), x), "the reference kernels lack its int8 form"),
+    _float_only("NEG", np.negative, "its integer kernel ignores the scales"),
+    _float_only("SQUARE", np.square),
+    _float_only("SIN", np.sin),
+    _float_only("COS", np.cos),
+    _float_only("FLOOR", np.floor),
+    _float_only("CEIL", np.ceil),
+    _float_only("ROUND", np.rint),
+]

@@ -1,0 +1,87 @@
+"""The sums of products behind convolutions and dense layers, for any one type of real values."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantizer._graph import Node
+from quantizer._numerics import Array, Shape
+from quantizer._ops.window import Window
+
+
+def conv_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
+    window, (channels, _, _, depth) = Window.of(node, shapes[0], shapes[1][1:3]), shapes[1]
+    groups, extra = divmod(shapes[0][3], depth)
+    if extra or not groups or channels % groups:
+        raise ValueError(f"an input of {shapes[0][3]} channels does not fit weights {list(shapes[1])}")
+    return window.output_shape(shapes[0][0], channels)
+
+
+def conv_sums(node: Node, values: Array, weights: Array) -> Array:
+    shape = conv_shape(node, [values.shape, weights.shape])
+    channels, _, _, depth = weights.shape
+    groups, pixels = values.shape[3] // depth, math.prod(shape[:3])
+    taps = weights.reshape(groups, channels // groups, -1, depth).transpose(2, 0, 3, 1)
+    views = Window.of(node, values.shape, weights.shape[1:3]).views(values, fill=0)
+    sums = np.zeros((groups, pixels, channels // groups), values.dtype)
+    for view, tap in zip(views, taps, strict=True):
+        sums += view.reshape(pixels, groups, depth).transpose(1, 0, 2) @ tap
+    return sums.transpose(1, 0, 2).reshape(shape)
+
+
+def depthwise_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
+    window, (leading, _, _, channels) = Window.of(node, shapes[0], shapes[1][1:3]), shapes[1]
+    if leading != 1 or not shapes[0][3] or channels % shapes[0][3]:
+        raise ValueError(f"an input of {shapes[0][3]} channels does not fit weights {list(shapes[1])}")
+    return window.output_shape(shapes[0][0], channels)
+
+
+def depthwise_sums(node: Node, values: Array, weights: Array) -> Array:
+    sums = np.zeros(depthwise_shape(node, [values.shape, weights.shape]), values.dtype)
+    channels = weights.shape[3]
+    repeated = values.repeat(channels // values.shape[3], axis=3)
+    views = Window.of(node, values.shape, weights.shape[1:3]).views(repeated, fill=0)
+    for view, tap in zip(views, weights.reshape(-1, channels), strict=True):
+        sums += view * tap
+    return sums
+
+
+def transposed_sums(node: Node, values: Array, weights: Array, output_shape: Array) -> Array:
+    batch, height, width, channels = shape = tuple(output_shape.tolist())
+    if values.ndim != 4 or (batch, channels) != (len(values), len(weights)) or min(shape) < 0:
+        raise ValueError(f"an output of {list(shape)} does not fit the input and the weights")
+    # The window is that of the forward convolution, from this output to this input.
+    window = Window.of(node, shape, weights.shape[1:3])
+    rows, columns = (
+        sweep._replace(size=max((steps - 1) * sweep.stride + sweep.reach, sweep.padded_size), is_padded=False)
+        for sweep, steps in zip((window.rows, window.columns), values.shape[1:3], strict=True)
+    )
+    sums = np.zeros((batch, rows.size, columns.size, channels), values.dtype)
+    for row, column in np.ndindex(rows.taps, columns.taps):
+        reached = sums[:, rows.tap(row), columns.tap(column)][:, : values.shape[1], : values.shape[2]]
+        reached += values @ weights[:, row, column].T
+    top, left = window.rows.before, window.columns.before
+    return sums[:, top : top + height, left : left + width]
+
+
+def dense_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
+    channels, depth = shapes[1]
+    rows, extra = divmod(math.prod(shapes[0]), depth)
+    keeps_rank = node.options.get("keep_num_dims")
+    if extra or (keeps_rank and shapes[0][-1:] != (depth,)):
+        raise ValueError(f"an input of shape {list(shapes[0])} does not fit weights {list(shapes[1])}")
+    return (*shapes[0][:-1], channels) if keeps_rank else (rows, channels)
+
+
+def dense_sums(node: Node, values: Array, weights: Array) -> Array:
+    shape = dense_shape(node, [values.shape, weights.shape])
+    return np.reshape(values.reshape(-1, weights.shape[1]) @ weights.T, shape)
+
+
+def matmul_sums(node: Node, left: Array, right: Array) -> Array:
+    if min(left.ndim, right.ndim) < 2:
+        raise ValueError("both inputs need at least two axes")
+    left = left.swapaxes(-1, -2) if node.options.get("adj_x") else left
+    right = right.swapaxes(-1, -2) if node.options.get("adj_y") else right
+    return np.asarray(left @ right)
