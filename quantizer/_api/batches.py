@@ -6,13 +6,16 @@ import time
 import zipfile
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from quantizer._api.data import with_progress
+from quantizer._api.data import open_samples, with_progress
+from quantizer._api.model import Model
 from quantizer._api.runtime import Runtime
 from quantizer._data import SampleStream
-from quantizer._graph import Tensor
+from quantizer._errors import DataError
+from quantizer._graph import EntryPoint, Tensor
 from quantizer._numerics import Array
 
 _TIMED_SECONDS = 1.0
@@ -55,10 +58,7 @@ class Timing:
     runs: int
 
 
-def time_runs(runtime: Runtime, signature: str | None) -> Timing:
-    generator = np.random.default_rng(0)
-    inputs = [_random_input(port.tensor, generator) for port in runtime._entry(signature).inputs]
-
+def time_runs(runtime: Runtime, inputs: list[Array], signature: str | None) -> Timing:
     def milliseconds() -> float:
         start = time.perf_counter()
         runtime.run(inputs, signature=signature)
@@ -69,6 +69,18 @@ def time_runs(runtime: Runtime, signature: str | None) -> Timing:
     while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
         times.append(milliseconds())
     return Timing(first, statistics.median(times), min(times), len(times))
+
+
+def sample_inputs(model: Model, entry: EntryPoint, data: Path | None) -> list[Array]:
+    """The first sample, or else random values in the stored shapes."""
+    if data:
+        return next(iter(open_samples(model._graphs, data, None, None, 1, entries=[entry]))).arrays
+    for port in entry.inputs:
+        if -1 in port.tensor.dimensions[1:]:
+            shape = list(port.tensor.dimensions)
+            raise DataError(f"input {port.name!r} has the dynamic shape {shape}: give a sample with --data")
+    generator = np.random.default_rng(0)
+    return [_random_input(port.tensor, generator) for port in entry.inputs]
 
 
 def _random_input(tensor: Tensor, generator: np.random.Generator) -> Array:

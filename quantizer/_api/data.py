@@ -25,15 +25,12 @@ def open_samples(
     entries: Sequence[EntryPoint] | None = None,
     skip_nonfinite: bool = False,
 ) -> SampleStream:
-    inputs = model.graphs[0].inputs
-    stated = {
-        inputs[at]: normalization
-        for at, normalization in input_normalizations(model).items()
-        if at < len(inputs)
-    }
+    entries, by_position = entries or entry_points(model), input_normalizations(model)
+    main = [entry.inputs for entry in entries if entry.key == entry_points(model)[0].key]
+    stated = {port.tensor: by_position[at] for ports in main for at, port in enumerate(ports) if at in by_position}
     normalizer = Normalizer(mean, std, stated)
     return SampleStream(
-        source, entries or entry_points(model), normalizer, limit, skip_nonfinite=skip_nonfinite
+        source, entries, normalizer, limit, skip_nonfinite=skip_nonfinite
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,9 @@ from quantizer._graph import EntryPoint, Port, entry_points
 from quantizer._numerics import Array
 from quantizer._runtime import DEVICES, open_engine
 from quantizer._runtime.partition import Step
+
+if TYPE_CHECKING:
+    from quantizer._runtime.profile import ExecutionPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +67,7 @@ class Runtime:
     `device` is "cpu" (generated kernels, then NumPy), "reference" (NumPy) or "litert" (XNNPACK).
     The first two hand other operators to LiteRT, and `placements` lists them; `strict` raises instead.
     With `rounding="micro"`, the results of our own kernels equal those of tflite-micro instead.
-    `threads` applies to what LiteRT runs. Use one Runtime from one thread at a time.
+    Use one Runtime from one thread at a time.
     """
 
     def __init__(
@@ -87,7 +90,7 @@ class Runtime:
         graphs = loaded._editable()
         for node in graphs.nodes():
             node.rounding = rounding
-        self._entries = entry_points(graphs)
+        self._graphs, self._entries, self._threads = graphs, entry_points(graphs), threads
         self._engine = open_engine(graphs, loaded._content, device, threads, strict)
         self._calls = {entry.key: _Call(entry, self._engine.runner(entry)) for entry in self._entries}
         self._calls[None] = self._calls[self._entries[0].key]
@@ -107,6 +110,11 @@ class Runtime:
         Quantized inputs and outputs are codes, as in LiteRT. Variables keep their state between calls.
         """
         return (self._calls.get(signature) or self._calls[self._entry(signature).key])(inputs)
+
+    def _plan(self, inputs: Sequence[Array], signature: str | None, *, timed: bool) -> "ExecutionPlan":
+        from quantizer._runtime.profile import trace_plan
+
+        return trace_plan(self._graphs, self._entry(signature), inputs, self._threads, timed=timed)
 
     def _entry(self, signature: str | None) -> EntryPoint:
         for entry in self._entries:

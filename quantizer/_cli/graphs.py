@@ -1,6 +1,7 @@
 """The actions that need no data."""
 
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -43,13 +44,24 @@ def optimize(model: Path, output: Path | None, as_json: bool) -> None:
 
 @options.action(
     options.choice("--target", "litert", "Whose rules to check."),
+    click.option("--plan", is_flag=True, help="Show the runtime's fused regions, and why each ended."),
+    options.sample,
     epilog="Example: quantize inspect model.int8.tflite",
 )
-def inspect(model: Path, target: str, as_json: bool) -> None:
+def inspect(model: Path, target: str, plan: bool, data: Path | None, as_json: bool) -> None:
     """Show each layer of MODEL with its type, size, parameters and marks, and any broken rule."""
     from quantizer._api.model import load
     from quantizer._reporting import inspect_model
 
     loaded = load(model)
     inspection = inspect_model(loaded._graphs, len(loaded._content))
-    say_result(str(inspection), inspection.to_dict(), as_json=as_json)
+    if not plan:
+        say_result(str(inspection), inspection.to_dict(), as_json=as_json)
+        return
+    from quantizer._api.batches import sample_inputs
+    from quantizer._api.runtime import Runtime
+    from quantizer._reporting.plan import plan_lines
+
+    runtime = Runtime(loaded)
+    traced = runtime._plan(sample_inputs(loaded, runtime._entry(None), data), None, timed=False)
+    say_result("\n".join(plan_lines(traced)), {**inspection.to_dict(), "plan": asdict(traced)}, as_json=as_json)

@@ -59,8 +59,13 @@ data = _all(
 device = _all(
     choice("--device", "cpu reference litert", "Generated kernels, NumPy kernels, or LiteRT with XNNPACK."),
     click.option(
-        "--threads", type=click.IntRange(min=1), default=1, metavar="N", help="For what LiteRT runs."
+        "--threads", type=click.IntRange(min=1), default=1, metavar="N", help="Threads for one inference."
     ),
+    choice("--rounding", "reference micro", "Follow LiteRT's reference kernels, or tflite-micro."),
     click.option("--strict", is_flag=True, help="Fail rather than hand an operator to LiteRT."),
     click.option("--signature", metavar="KEY", help="The signature to run.  [default: the first]"),
+)
+
+sample = click.option(
+    "--data", type=PATH, metavar="DATA", help="Run on its first sample, as dynamic shapes need.  [default: random]"
 )

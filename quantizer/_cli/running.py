@@ -75,20 +75,35 @@ def run(
     _finish(runtime, device["device"], lines, fields, as_json)
 
 
-@options.action(options.device, epilog="Example: quantize bench model.int8.tflite --device litert")
-def bench(model: Path, signature: str | None, as_json: bool, **device: Any) -> None:
-    """Time one inference of MODEL on random input."""
-    from quantizer._api.batches import time_runs
+@options.action(
+    options.sample,
+    options.device,
+    click.option("--profile", is_flag=True, help="Also time each region, against the CPU's measured peak."),
+    epilog="Example: quantize bench model.int8.tflite --threads 2 --profile",
+)
+def bench(model: Path, data: Path | None, signature: str | None, profile: bool, as_json: bool, **device: Any) -> None:
+    """Time one inference of MODEL."""
+    from quantizer._api.batches import sample_inputs, time_runs
+    from quantizer._api.model import load
     from quantizer._api.runtime import Runtime
+    from quantizer._reporting.plan import plan_lines
 
-    runtime = Runtime(model, **device)
-    timing = time_runs(runtime, signature)
+    if profile and device["device"] != "cpu":
+        raise click.UsageError("--profile is for the cpu device")
+    loaded = load(model)
+    runtime = Runtime(loaded, **device)
+    inputs = sample_inputs(loaded, runtime._entry(signature), data)
+    timing = time_runs(runtime, inputs, signature)
     rows = [
         ("Latency", f"{timing.median_ms:.3f} ms median, {timing.best_ms:.3f} ms best of {timing.runs} runs"),
         ("First run", f"{timing.first_ms:.0f} ms, with compiling"),
         _kernel_row(runtime),
     ]
-    _finish(runtime, device["device"], table(rows), {**asdict(timing), "threads": device["threads"]}, as_json)
+    lines, fields = table(rows), {**asdict(timing), "threads": device["threads"]}
+    if profile:
+        plan = runtime._plan(inputs, signature, timed=True)
+        lines, fields = [*plan_lines(plan), "", *lines], {**fields, "plan": asdict(plan)}
+    _finish(runtime, device["device"], lines, fields, as_json)
 
 
 def _kernel_row(runtime: Runtime) -> tuple[str, str]:

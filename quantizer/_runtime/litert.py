@@ -120,7 +120,7 @@ class LiteRTEngine:
 class LiteRTBackend:
     """Gives each region an interpreter of its own.
 
-    With `exact`, quantized regions get the reference kernels and not XNNPACK. With `forgetful`,
+    With `exact`, regions with integer activations get the reference kernels and not XNNPACK. With `forgetful`,
     the variable tensors of fused recurrent operators start from zero on every run.
     """
 
@@ -167,7 +167,7 @@ class LiteRTBackend:
             node.op == "SUM" and node.output.is_quantized for node in region.nodes
         )
         plain, default = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, OpResolverType.AUTO
-        if self._exact and any(tensor.is_quantized for tensor in tensors):
+        if self._exact and any(tensor.is_quantized and not tensor.is_constant for tensor in tensors):
             return [plain, default] if trips_reference else [OpResolverType.BUILTIN_REF, plain, default]
         return [default, plain]
 

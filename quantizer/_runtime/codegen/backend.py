@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from quantizer._runtime.reference import numpy_kernel, run_in_turn
 from quantizer._runtime.schedule import infer_shapes, refusal, schedule
 from quantizer._runtime.schedule.support import data_positions
 
+_shape_of = attrgetter("shape")
 _SHAPES_KEPT = 8  # Compiled programs for each region, for models whose input shapes vary.
 
 
@@ -45,7 +47,7 @@ class GeneratedBackend:
             return lambda inputs: [value.copy() for value in in_numpy(inputs)]
 
         def step(inputs: Sequence[Array]) -> Sequence[Array]:
-            return step_for(*[value.shape for value in inputs])(inputs)
+            return step_for(*map(_shape_of, inputs))(inputs)
 
         return step
 

@@ -15,7 +15,7 @@ from quantizer._runtime.codegen.kernels import kernels_for
 from quantizer._runtime.codegen.launcher import Team
 from quantizer._runtime.codegen.processors import Processor
 from quantizer._runtime.schedule import Group, Schedule
-from quantizer._runtime.schedule.arena import aligned_copy, aligned_zeros
+from quantizer._runtime.schedule.arena import aligned_zeros
 
 
 class Program:
@@ -55,14 +55,9 @@ class Program:
 
     def _bind(self, group: Group, kernel: Kernel) -> int:
         """The address of the kernel's table of operands."""
-        arrays = [
-            self._view(each) if isinstance(each, Tensor) else aligned_copy(each) for each in kernel.operands
-        ]
-        self._faults += [
-            (group, array)
-            for array, each in zip(arrays, kernel.operands, strict=True)
-            if each is kernel.fault
-        ]
+        arrays = [self._view(each) if isinstance(each, Tensor) else each for each in kernel.operands]
+        if kernel.fault is not None:
+            self._faults.append((group, kernel.fault))
         table = np.array([array.ctypes.data for array in arrays], np.uint64)
         self._memory += [*arrays, table]
         self._groups.append(group)
@@ -74,12 +69,16 @@ class Program:
         for position, slot in enumerate(self._inputs):
             slot[...] = inputs[position]
         self._team.run(self._job_address)
-        for group, fault in self._faults:
-            if fault[0]:
-                for _, each in self._faults:
-                    each[0] = 0
-                raise ModelError(f"{group.nodes[0]} cannot run: an index is out of range")
-        return [output.copy() for output in self._outputs]
+        if self._faults:
+            self._raise_any_fault()
+        return list(map(np.ndarray.copy, self._outputs))
+
+    def _raise_any_fault(self) -> None:
+        failed = [group for group, fault in self._faults if fault[0]]
+        for _, fault in self._faults:
+            fault[0] = 0
+        if failed:
+            raise ModelError(f"{failed[0].nodes[0]} cannot run: an index is out of range")
 
     def time_groups(self, inputs: Sequence[Array], repeats: int) -> dict[Group, float]:
         """The best time of each group in seconds. They run in their order, so caches are as they will be."""

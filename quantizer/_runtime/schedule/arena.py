@@ -27,8 +27,9 @@ def aligned_zeros(size: int) -> Array:
     return memory[start : start + size]
 
 
-def aligned_copy(values: Array) -> Array:
-    copy = aligned_zeros(values.nbytes).view(values.dtype).reshape(values.shape)
+def aligned_copy(values: Array, dtype: type | None = None) -> Array:
+    element = np.dtype(dtype or values.dtype)
+    copy = aligned_zeros(values.size * element.itemsize).view(element).reshape(values.shape)
     copy[...] = values
     return copy
 

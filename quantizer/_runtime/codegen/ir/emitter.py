@@ -26,7 +26,7 @@ from quantizer._runtime.codegen.ir.values import (
 )
 from quantizer._runtime.codegen.processors import Processor
 from quantizer._runtime.constants import is_static, static_value
-from quantizer._runtime.schedule.arena import CACHE_LINE, round_up
+from quantizer._runtime.schedule.arena import CACHE_LINE, aligned_copy, round_up
 
 
 def element_of(dtype: np.dtype[Any]) -> str:
@@ -86,18 +86,19 @@ class Emitter:
 
     def tensor(self, tensor: Tensor) -> Pointer:
         if tensor not in self._pointers:
-            operand = static_value(tensor) if is_static(tensor) else tensor
-            self._pointers[tensor] = self._operand(operand, element_of(tensor.dtype.numpy))
+            is_known = is_static(tensor)
+            self._pointers[tensor] = self.table(static_value(tensor)) if is_known else self._operand(tensor)
         return self._pointers[tensor]
 
-    def table(self, values: Array) -> Pointer:
-        return self._operand(values, element_of(values.dtype))
+    def table(self, values: Array, dtype: type | None = None) -> Pointer:
+        return self._operand(aligned_copy(values, dtype))
 
     def fault(self) -> Pointer:
         self._fault = np.zeros(1, np.int8)
-        return self.table(self._fault)
+        return self._operand(self._fault)
 
-    def _operand(self, operand: Tensor | Array, element: str) -> Pointer:
+    def _operand(self, operand: Tensor | Array) -> Pointer:
+        element = element_of(operand.dtype.numpy if isinstance(operand, Tensor) else operand.dtype)
         slot, name = self._text.name(), self._text.name()
         self._entry += [
             f"{slot} = getelementptr ptr, ptr %operands, i64 {len(self._operands)}",

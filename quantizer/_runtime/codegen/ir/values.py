@@ -7,7 +7,7 @@ the text is also the key of the cache, so it is made on every load.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 I1, I8, I16, I32, I64, F16, F32, F64 = "i1", "i8", "i16", "i32", "i64", "half", "float", "double"
 BITS = {I1: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32, F64: 64}
@@ -19,11 +19,12 @@ class Text:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
+        self.suffix = ""  # Of new names.
         self._count = 0
 
     def name(self) -> str:
         self._count += 1
-        return f"%v{self._count}"
+        return f"%v{self._count}{self.suffix}"
 
     def assign(self, instruction: str) -> str:
         name = self.name()
@@ -233,6 +234,24 @@ def join(parts: list[Value]) -> Value:
             low.shuffle(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2], strict=True)
         ]
     return parts[0].resized(lanes)
+
+
+def repeatable(function: Callable[..., Value]) -> Callable[..., Value]:
+    """For straight code that is emitted many times: trace it once for each set of types, then only rename."""
+    templates: dict[tuple[str, ...], tuple[str, Value]] = {}
+
+    def emit(*operands: Value) -> Value:
+        text, types = operands[0].text, tuple(operand.type for operand in operands)
+        if types not in templates:
+            lines, text.lines, text.suffix = text.lines, [], "{suffix}"
+            result = function(*(Value(text, v.element, v.lanes, f"{{{at}}}") for at, v in enumerate(operands)))
+            templates[types] = "\n".join(text.lines), result
+            text.lines, text.suffix = lines, ""
+        (template, result), names, suffix = templates[types], [v.name for v in operands], text.name()[1:]
+        text.lines.append(template.format(*names, suffix=suffix))
+        return Value(text, result.element, result.lanes, result.name.format(*names, suffix=suffix))
+
+    return emit
 
 
 Index = Value | int

@@ -12,7 +12,7 @@ from quantizer._ops import definition_of
 from quantizer._ops.integer import fused_activation
 from quantizer._ops.weighted import Layer, Rescaling
 from quantizer._runtime.codegen.ir import F16, F32, I16, I32, I64, Emitter, Index, Pointer, Value
-from quantizer._runtime.codegen.ir.values import join
+from quantizer._runtime.codegen.ir.values import join, repeatable
 from quantizer._runtime.codegen.kernels.products import Product
 from quantizer._runtime.codegen.kernels.rescale import LANES, PerChannel, rescaler, to_codes
 from quantizer._runtime.constants import StoredWeights, static_value, stored_weights
@@ -33,12 +33,15 @@ class Packed:
         return self.decode(self.first, slot)
 
 
-@dataclass(frozen=True)
 class Finish:
     """What sums start from, and how neighbouring vectors of them become one of outputs."""
 
-    start: Callable[[Index], Value]
-    end: Callable[[list[Value], Index], Value]
+    def __init__(self, emit: Emitter, start: Callable[[Index], Value], end: Callable[[list[Value], Index], Value]) -> None:
+        self._emit, self.start = emit, start
+        self._end = repeatable(lambda slot, *sums: end(list(sums), slot))
+
+    def end(self, sums: list[Value], slot: Index) -> Value:
+        return self._end(self._emit.index(slot), *sums)
 
 
 def float_finish(emit: Emitter, node: Node, bias: Array, scales: Array | None = None) -> Finish:
@@ -55,7 +58,7 @@ def float_finish(emit: Emitter, node: Node, bias: Array, scales: Array | None = 
             ]
         return join([value.clamp(*activation.bounds) for value in sums])
 
-    return Finish(lambda slot: emit.constant(F32, 0, LANES) if factors else offsets.at(slot), end)
+    return Finish(emit, lambda slot: emit.constant(F32, 0, LANES) if factors else offsets.at(slot), end)
 
 
 def integer_finish(
@@ -84,8 +87,7 @@ def integer_finish(
             )
         return to_codes(join(steps), target, bounds)
 
-    return Finish(
-        lambda slot: emit.constant(product.sums, 0, LANES) if sums_in_float else offsets.at(slot), end
+    return Finish(emit, lambda slot: emit.constant(product.sums, 0, LANES) if sums_in_float else offsets.at(slot), end
     )
 
 
@@ -127,10 +129,10 @@ class LayerConstants:
         emit, product, stored = self._emit, self._product, self._stored
         step = LANES * product.group
         if product.group > 1:
-            table = emit.table(vectors.astype(np.int16) if is_reused and product.staged == I16 else vectors)
+            table = emit.table(vectors, np.int16 if is_reused and product.staged == I16 else None)
             return Packed(table, step, lambda at, slot: at.load(step))
         if product.needs_staging:
-            table = emit.table(vectors.astype(np.float32))
+            table = emit.table(vectors, np.float32)
             return Packed(table, step, lambda at, slot: at.load(LANES).to(product.sums))
 
         zero_points = (

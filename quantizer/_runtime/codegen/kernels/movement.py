@@ -30,7 +30,7 @@ def _nest(emit: Emitter, loops: list[Loop], first: Index, count: int) -> Iterato
         target, source = (
             (first + turn) * step
             if isinstance(step, int)
-            else (emit.table(step.astype(np.int64)) + (first + turn)).load()
+            else (emit.table(step, np.int64) + (first + turn)).load()
             for step in (loops[0].target, loops[0].source)
         )
         for inner_target, inner_source in _nest(emit, loops[1:], 0, loops[1].count if loops[1:] else 1):

@@ -42,7 +42,7 @@ def _on_floats(emit: Emitter, node: Node, source: Pointer, target: Pointer, leng
 
 
 def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
-    table, exps = emit.table(exp_table(node).astype(np.int32)), emit.scratch(I32, length)
+    table, exps = emit.table(exp_table(node), np.int32), emit.scratch(I32, length)
     largest, total = _largest(emit, source, length, -128).to(I64), emit.variable(emit.constant(I64, 0))
     for index in emit.loop(length):
         exp = (table + (largest - (source + index).load().to(I64))).load()

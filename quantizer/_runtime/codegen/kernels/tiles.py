@@ -69,7 +69,7 @@ class Multiplication:
         self._weights, self._finish = weights, finish
         steps = np.unique(np.diff(reads.origins))
         self._step = int(steps[0]) if len(steps) else 0
-        self._origins = emit.table(reads.origins.astype(np.int64)) if len(steps) > 1 else None
+        self._origins = emit.table(reads.origins, np.int64) if len(steps) > 1 else None
 
     def emit(
         self, source: Pointer, target: Pointer, channels: int, pitch: int, first_block: Index = 0

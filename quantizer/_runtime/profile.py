@@ -1,0 +1,99 @@
+"""The plan of one inference, step by step, and how long each step takes."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from quantizer._graph import EntryPoint, Model, Node
+from quantizer._numerics import Array, DType
+from quantizer._runtime.codegen import GeneratedBackend
+from quantizer._runtime.codegen.peak import measure_peak
+from quantizer._runtime.codegen.program import Program
+from quantizer._runtime.executor import Executor
+from quantizer._runtime.litert import LiteRTBackend
+from quantizer._runtime.partition import Backend, Region, Step
+from quantizer._runtime.reference import ReferenceBackend
+from quantizer._runtime.schedule.lowering import origin_of
+
+_REPEATS = 20
+
+
+@dataclass(frozen=True)
+class PlannedRegion:
+    backend: str
+    operators: list[str]
+    output: str
+    ended_because: str
+    multiply_adds: int = 0
+    milliseconds: float | None = None
+    share_of_peak: float | None = None  # Of the measured peak of all threads, in percent.
+
+
+@dataclass
+class ExecutionPlan:
+    instructions: str
+    arena_bytes: int = 0
+    live_peak_bytes: int = 0
+    regions: list[PlannedRegion] = field(default_factory=list)
+
+
+class _Recorder:
+    """A backend that notes the first inputs of each region that runs on it."""
+
+    def __init__(self, backend: Backend, calls: dict[int, tuple[Backend, Region, Step, Sequence[Array]]]) -> None:
+        self._backend, self._calls = backend, calls
+        self.name, self.returns_copies, self.refusal = backend.name, backend.returns_copies, backend.refusal
+
+    def compile(self, region: Region) -> Step:
+        step = self._backend.compile(region)
+
+        def recorded(inputs: Sequence[Array]) -> Sequence[Array]:
+            self._calls.setdefault(id(region), (self._backend, region, step, inputs))
+            return step(inputs)
+
+        return recorded
+
+
+def trace_plan(model: Model, entry: EntryPoint, inputs: Sequence[Array], threads: int, *, timed: bool) -> ExecutionPlan:
+    """Runs the model once, since regions are only planned when their shapes are known."""
+    generated, calls = GeneratedBackend(threads), dict[int, tuple[Backend, Region, Step, Sequence[Array]]]()
+    backends: list[Backend] = [generated, ReferenceBackend(), LiteRTBackend(threads, exact=True)]
+    executor = Executor(model, [_Recorder(backend, calls) for backend in backends])
+    executor.runner(entry)(inputs)
+    reasons = {placement.node: placement.reason for placement in executor.placements}
+
+    plan = ExecutionPlan(generated.processor.path)
+    peak = cache(lambda dtype: threads * measure_peak(dtype, generated.processor))
+    for backend, region, step, values in calls.values():
+        if backend is generated and (program := generated.program(region, [value.shape for value in values])):
+            plan.arena_bytes += program.schedule.arena.size
+            plan.live_peak_bytes += program.schedule.arena.live_peak
+            for nodes, reason, count, seconds in _groups(program, values, timed):
+                dtype = next((n.output.dtype for n in nodes if count and len(n.inputs) > 1), DType.FLOAT32)
+                share = 100 * count / seconds / peak(dtype) if seconds and count else None
+                plan.regions.append(_planned(backend, nodes, reason, count, seconds, share))
+        else:
+            seconds = min(_seconds(step, values) for _ in range(_REPEATS)) if timed else None
+            plan.regions.append(_planned(backend, region.nodes, reasons[region.nodes[0]], 0, seconds, None))
+    return plan
+
+
+def _groups(program: Program, inputs: Sequence[Array], timed: bool) -> Iterator[tuple[list[Node], str, int, float | None]]:
+    times = program.time_groups(inputs, _REPEATS) if timed else None
+    for group in program.schedule.groups:
+        nodes = list(dict.fromkeys(map(origin_of, group.nodes)))
+        yield nodes, group.ended_because, group.multiplications(program.schedule.shapes), None if times is None else times.get(group, 0.0)
+
+
+def _planned(
+    backend: Backend, nodes: list[Node], reason: str, count: int, seconds: float | None, share: float | None
+) -> PlannedRegion:
+    milliseconds = None if seconds is None else 1e3 * seconds
+    return PlannedRegion(backend.name, [node.op for node in nodes], nodes[-1].name, reason, count, milliseconds, share)
+
+
+def _seconds(step: Step, inputs: Sequence[Array]) -> float:
+    start = time.perf_counter()
+    step(inputs)
+    return time.perf_counter() - start
