@@ -25,7 +25,8 @@ def segment_table(
     first, last = (precision(input_scale) * (code - input_zero_point) for code in (_LOWEST, _HIGHEST))
     step = (last - first) / _SEGMENTS
     to_steps = 2**16 / (precision(output_scale) * _HIGHEST - precision(output_scale) * _LOWEST)
-    ends = first + np.arange(_SEGMENTS + 1, dtype=precision) * step
+    counts: Array = np.arange(_SEGMENTS + 1, dtype=precision)
+    ends = first + counts * step
     with np.errstate(all="ignore"):
         exact = function(ends) * to_steps
         starts = round_half_away(exact[:-1])

@@ -65,8 +65,8 @@ def _strided_slice(node: Node) -> Compute:
 
     if not node.options.get("offset"):
         return compute
-    if node.options.get("ellipsis_mask") or node.options.get("new_axis_mask"):
-        raise UnsupportedError("it combines offsets with an ellipsis or a new axis")
+    if any(node.options.get(f"{mask}_mask") for mask in ("end", "ellipsis", "new_axis", "shrink_axis")):
+        raise UnsupportedError("it combines offsets with a mask other than that for its start")
     return compute_from_lengths
 
 

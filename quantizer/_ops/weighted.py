@@ -115,8 +115,8 @@ def _check_layout(node: Node, roles: Weights, rank: int) -> None:
 def _unbiased_sum_type(node: Node) -> DType:
     if node.output.dtype is DType.INT8:
         return DType.INT32
-    if follows_micro(node):
-        return DType.INT32 if node.op == "CONV_2D" else DType.INT64
+    if follows_micro(node) and node.op == "TRANSPOSE_CONV":
+        return DType.INT64
     return DType.INT32 if node.options.get("quantized_bias_type") == _INT32_CODE else DType.INT64
 
 

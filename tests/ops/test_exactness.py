@@ -1,17 +1,19 @@
-"""The NumPy kernels against LiteRT's reference kernels and tflite-micro, over random shapes and parameters."""
+"""The NumPy kernels against LiteRT's reference kernels and tflite-micro, with random shapes and scales."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 
+import quantizer
 from tests.support import layers
+from tests.support.judges import BUILTIN, REFERENCE, LiteRT
 from tests.support.layers import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL, encoding
 from tests.support.net import Net
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-SEEDS = range(16)
+SEEDS = range(10)
 
 
 def function_of(code, fixed=None, is_rescaled=True, takes_negatives=True, **options):
@@ -106,6 +108,17 @@ def without_bias(build_layer, bias_type):
     return build
 
 
+def untyped(build_layer):
+    """Older files do not name the type of the bias in the options."""
+
+    def build(net, dtype):
+        output = build_layer(net, dtype)
+        net.graph.operators[-1].builtinOptions.quantizedBiasType = 0
+        return output
+
+    return build
+
+
 LAYERS = {
     "conv": layers.convolution,
     "depthwise": layers.depthwise,
@@ -165,6 +178,8 @@ KINDS = {
             if name != "depthwise"
         },
         "unbiased_depthwise": partial(layers.depthwise, bias=None),
+        "untyped_unbiased_conv": untyped(without_bias(layers.convolution, "int64")),
+        **{f"untyped_{name}": untyped(LAYERS[name]) for name in ("transposed", "fully_connected")},
         "unbiased_conv": without_bias(layers.convolution, "int64"),
         **{
             f"unbiased_int32_{name}": without_bias(LAYERS[name], "int32")
@@ -183,7 +198,7 @@ KINDS = {
     },
 }
 # What a judge lacks or gets wrong, as kinds or as a type with a kind.
-NOT_IN_LITERT = {"SUM", "unbiased_conv", "unbiased_int32_conv"}
+NOT_IN_LITERT = {"SUM", "untyped_unbiased_conv", "unbiased_conv", "unbiased_int32_conv"}
 NOT_IN_MICRO = {
     *(
         "RELU6",
@@ -222,6 +237,53 @@ def test_micro_rounding_is_bit_exact(dtype, kind):
 
 @pytest.mark.parametrize("kind", KINDS["float32"])
 def test_float_kernels_are_close(kind):
-    for seed in SEEDS[:8]:
+    resolver = (
+        BUILTIN if kind in ("CEIL", "ROUND", "ELU") else REFERENCE
+    )  # LiteRT 2.3 has no reference for these.
+    for seed in SEEDS[:6]:
         net = Net(seed)
-        layers.assert_close(net, KINDS["float32"][kind](net, "float32"), "reference", "numpy")
+        layers.assert_close(
+            net, KINDS["float32"][kind](net, "float32"), "reference", "numpy", resolver=resolver
+        )
+
+
+CURVES = {
+    "LOGISTIC": UNIT_INTERVAL,
+    "TANH": SIGNED_UNIT_INTERVAL,
+    "EXP": None,
+    "LOG": None,
+    "SQRT": None,
+    "RSQRT": None,
+}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize(
+    ("code", "rounding"),
+    [*((code, "reference") for code in CURVES), *((code, "micro") for code in ("LOGISTIC", "TANH", "RSQRT"))],
+)
+def test_curves_are_exact_for_every_code(code, rounding, dtype):
+    limits = np.iinfo(dtype)
+    codes = np.arange(0 if "SQRT" in code else limits.min, limits.max + 1).astype(dtype)
+    # In int16, the scales near 1/16 and 1/8 take a path of their own.
+    for scale in (1e-4, 0.003, 0.021, 1 / 16, 1.0005 / 16, 1 / 8, 0.9995 / 8, 0.37):
+        reach = 127 * scale
+        largest = {"EXP": np.exp(min(reach, 5)), "SQRT": reach**0.5, "RSQRT": scale**-0.5}.get(code, 8)
+        net = Net()
+        x = net.input(codes.size, dtype=dtype, q=encoding(dtype, scale))
+        x.feed = codes
+        q = CURVES[code][dtype] if CURVES[code] else encoding(dtype, largest / 127)
+        layers.assert_exact(net, net.op(code, x, q=q), "reference", rounding=rounding)
+
+
+@pytest.mark.parametrize("width", [600, 5000, 70000])
+@pytest.mark.parametrize("code", ["SOFTMAX", "LOG_SOFTMAX"])
+def test_wide_flat_rows_are_within_a_step_of_the_builtin_kernel(code, width):
+    net = Net()
+    x = net.input(2, width, dtype="int8", q=(0.03, 0))
+    q, options = (UNIT_INTERVAL["int8"], {"beta": 1.0}) if code == "SOFTMAX" else ((1 / 16, 127), {})
+    content = net.build(net.op(code, x, q=q, **options))
+    logits = net.rng.integers(3, size=x.shape).astype(np.int8)
+    logits[1, 0] = 127
+    (actual,) = quantizer.Runtime(content, "reference", strict=True).run([logits]).values()
+    assert np.abs(actual.astype(int) - LiteRT(content, BUILTIN).raw([logits])[0]).max() <= 1

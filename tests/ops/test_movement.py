@@ -27,8 +27,9 @@ def slice_with_new_axes(net, x):
 
 def slice_by_lengths(net, x):
     begin = [net.rng.integers(-5, 3), net.rng.integers(3, 6)]
-    masks = {"beginMask": net.rng.integers(4), "endMask": net.rng.integers(4)}
-    return net.op("STRIDED_SLICE", x(5, 6), begin, [2, -3], [1, -1], offset=True, **masks)
+    return net.op(
+        "STRIDED_SLICE", x(5, 6), begin, [2, -3], [1, -1], offset=True, beginMask=net.rng.integers(4)
+    )
 
 
 def gather(net, x):

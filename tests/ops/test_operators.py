@@ -7,7 +7,7 @@ import quantizer
 from quantizer._ops import OPERATORS
 from quantizer._planning import precision
 from tests.support import layers
-from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, worst_sqnr
+from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, encode, worst_sqnr
 from tests.support.net import RELU, RELU6, SAME, VALID, Net
 
 
@@ -134,6 +134,8 @@ FLOORS = {
     **dict.fromkeys(("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"), 12),
 }
 FLOORS |= {"EQUAL": 10, "NOT_EQUAL": 12, "REDUCE_PROD": 24}
+# LiteRT 2.3 has no reference kernel for our versions of these.
+NEWER = ("TILE", "DEPTH_TO_SPACE")
 
 
 def build(name):
@@ -154,10 +156,8 @@ def test_int8_is_close_to_float_in_litert(name):
     parsed = Parsed(content)
     assert parsed.reading("float32") == []
     assert parsed.all(name)[-1].version == ROWS[name][0]
-    # The reference SUM is wrong, and LiteRT 2.3 has no reference kernel for these versions of the others.
-    resolvers = (
-        (BUILTIN, XNNPACK) if name in ("SUM", "TILE", "DEPTH_TO_SPACE") else (REFERENCE, BUILTIN, XNNPACK)
-    )
+    # The reference SUM is wrong.
+    resolvers = (BUILTIN, XNNPACK) if name in ("SUM", *NEWER) else (REFERENCE, BUILTIN, XNNPACK)
     assert worst_sqnr(model, content, samples, resolvers) > FLOORS.get(name, 28)
 
 
@@ -178,8 +178,7 @@ def test_int16_is_closer_still(name, monkeypatch):
 
 
 def assert_equal_to_litert(content, samples, name):
-    # LiteRT 2.3 has no reference kernel for our versions of these two.
-    judge = LiteRT(content, BUILTIN if name in ("TILE", "DEPTH_TO_SPACE") else REFERENCE)
+    judge = LiteRT(content, BUILTIN if name in NEWER else REFERENCE)
     ours = quantizer.Runtime(content, "reference", strict=True)
     for sample in samples:
         for actual, expected in zip(ours.run(sample).values(), judge.raw(sample), strict=True):
@@ -189,14 +188,19 @@ def assert_equal_to_litert(content, samples, name):
 @pytest.mark.parametrize("name", [name for name in ROWS if name != "SUM"])
 def test_our_int8_kernels_equal_the_reference_kernels(name):
     model, samples = build(name)
-    content = quantizer.quantize(model, samples[:8]).to_bytes()  # The other samples also saturate.
+    # The other samples also saturate. The builtin conversions differ in their last bit, so do without them.
+    ends = {"input_type": "int8", "output_type": "int8"} if name in NEWER else {}
+    content = quantizer.quantize(model, samples[:8], **ends).to_bytes()
+    if ends:
+        (detail,) = LiteRT(content).interpreter.get_input_details()
+        samples = [[encode(value, detail)] for (value,) in samples]
     assert_equal_to_litert(content, samples, name)
 
 
 @pytest.mark.parametrize("name", ROWS)
 def test_our_float_kernels_are_close_to_the_reference_kernels(name):
     net = Net()
-    layers.assert_close(net, ROWS[name][1](net), "reference", "numpy", inputs=net.samples(2))
+    layers.assert_close(net, ROWS[name][1](net), "reference", "numpy", samples=net.samples(2))
 
 
 def test_sum_is_within_a_step_of_the_builtin_kernel_and_avoids_the_faulty_reference():

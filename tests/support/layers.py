@@ -241,15 +241,14 @@ class Micro:
         return [self.interpreter.get_output(position) for position in range(self.output_count)]
 
 
-def _results(net, output, device, backend, rounding):
+def _results(net, output, device, backend, rounding, samples=None, resolver=REFERENCE):
     """Pairs of our result and the judge's."""
     outputs = output if isinstance(output, list) else [output]
     content = net.build(*outputs)
-    judge = Micro(content, len(outputs)) if rounding == "micro" else LiteRT(content, REFERENCE)
+    judge = Micro(content, len(outputs)) if rounding == "micro" else LiteRT(content, resolver)
     ours = quantizer.Runtime(content, device, rounding=rounding, strict=True)
     assert backend is None or {placement.backend for placement in ours.placements} == {backend}
-    for _ in range(2):
-        inputs = random_inputs(net)
+    for inputs in samples or (random_inputs(net), random_inputs(net)):
         yield from zip(ours.run(inputs).values(), judge.raw(inputs), strict=True)
 
 
@@ -258,9 +257,9 @@ def assert_exact(net, output, device, backend=None, rounding="reference"):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-def assert_close(net, output, device, backend=None, tolerance=1e-5):
+def assert_close(net, output, device, backend=None, tolerance=1e-5, samples=None, resolver=REFERENCE):
     """For float32. Sums cancel, so part of the tolerance goes by the typical result."""
-    for actual, expected in _results(net, output, device, backend, "reference"):
+    for actual, expected in _results(net, output, device, backend, "reference", samples, resolver):
         magnitudes = np.abs(expected[np.isfinite(expected)])
         typical = max(1.0, float(np.median(magnitudes))) if magnitudes.size else 1.0
         np.testing.assert_allclose(actual, expected, tolerance, 5 * tolerance * typical, strict=True)
