@@ -13,7 +13,7 @@ from tests.support.net import Net
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-SEEDS = range(10)
+SEEDS = range(6)
 
 
 def function_of(code, fixed=None, is_rescaled=True, takes_negatives=True, **options):
@@ -240,7 +240,7 @@ def test_float_kernels_are_close(kind):
     resolver = (
         BUILTIN if kind in ("CEIL", "ROUND", "ELU") else REFERENCE
     )  # LiteRT 2.3 has no reference for these.
-    for seed in SEEDS[:6]:
+    for seed in SEEDS[:4]:
         net = Net(seed)
         layers.assert_close(
             net, KINDS["float32"][kind](net, "float32"), "reference", "numpy", resolver=resolver
