@@ -1,8 +1,8 @@
 """Our runtime beside XNNPACK, both in this process, with the copies of input and output.
 
-    python benchmarks/runtime.py ../shared/corpus/int8/*.tfconv.tflite
-    python benchmarks/runtime.py --threads 2 ../shared/corpus/int8/*.tfconv.tflite
-    python benchmarks/runtime.py ../shared/corpus/models/*.tflite
+python benchmarks/runtime.py ../shared/corpus/int8/*.tfconv.tflite
+python benchmarks/runtime.py --threads 2 ../shared/corpus/int8/*.tfconv.tflite
+python benchmarks/runtime.py ../shared/corpus/models/*.tflite
 """
 
 import argparse
@@ -40,7 +40,9 @@ def litert(path: Path, resolver: OpResolverType, threads: int) -> tuple[Callable
 def random_inputs(details: list[dict]) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     return [
-        (rng.random(d["shape"]) if d["dtype"] == np.float32 else rng.integers(-128, 128, d["shape"])).astype(d["dtype"])
+        (rng.random(d["shape"]) if d["dtype"] == np.float32 else rng.integers(-128, 128, d["shape"])).astype(
+            d["dtype"]
+        )
         for d in details
     ]
 
@@ -56,7 +58,9 @@ def median_seconds(run: Callable, inputs: list[np.ndarray]) -> float:
     return statistics.median(times)
 
 
-def difference(path: Path, ours: list[np.ndarray], xnnpack: list[np.ndarray], inputs: list[np.ndarray]) -> str:
+def difference(
+    path: Path, ours: list[np.ndarray], xnnpack: list[np.ndarray], inputs: list[np.ndarray]
+) -> str:
     """Integer models must equal the reference kernels. Float ones can only be close to XNNPACK."""
     tensors = Interpreter(str(path)).get_tensor_details()
     if sum(tensor["dtype"] == np.int8 for tensor in tensors) > len(tensors) / 3:
@@ -81,7 +85,14 @@ def main() -> None:
         rounds = [(median_seconds(xnnpack, inputs), median_seconds(ours, inputs)) for _ in range(ROUNDS)]
         theirs, mine = np.min(rounds, axis=0)
         ratios.append(theirs / mine)
-        print(f"| {path.name.split('.')[0]} | {1e3 * theirs:.3f} | {1e3 * mine:.3f} | {ratios[-1]:.2f} | {differs} |", flush=True)
+        cells = (
+            path.name.split(".")[0],
+            f"{1e3 * theirs:.3f}",
+            f"{1e3 * mine:.3f}",
+            f"{ratios[-1]:.2f}",
+            differs,
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
     print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.2f} | |")
 
 

@@ -1,6 +1,6 @@
 """Seconds from loading a model to its first result, and the arena's size, each in a new process.
 
-    python benchmarks/startup.py ../shared/corpus/int8/*.tfconv.tflite
+python benchmarks/startup.py ../shared/corpus/int8/*.tfconv.tflite
 """
 
 import json
@@ -36,7 +36,9 @@ def first_result(side: str, path: str) -> float:
 
 def in_new_process(cache: str, *arguments: str) -> str:
     environment = os.environ | {"QUANTIZER_CACHE_DIR": cache}
-    return subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, check=True, capture_output=True, text=True
+    ).stdout
 
 
 def main(paths: list[str]) -> None:
@@ -47,9 +49,13 @@ def main(paths: list[str]) -> None:
             with tempfile.TemporaryDirectory() as cache:
                 sides = ("xnnpack", "ours", "ours")
                 rounds.append([float(in_new_process(cache, __file__, "--one", side, path)) for side in sides])
-                plan = json.loads(in_new_process(cache, "-m", "quantizer", "inspect", path, "--plan", "--json"))["plan"]
+                plan = json.loads(
+                    in_new_process(cache, "-m", "quantizer", "inspect", path, "--plan", "--json")
+                )["plan"]
         cells = [*np.median(rounds, axis=0), plan["arena_bytes"] / plan["live_peak_bytes"]]
-        print(f"| {Path(path).name.split('.')[0]} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
+        print(
+            f"| {Path(path).name.split('.')[0]} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -27,11 +27,11 @@ def open_samples(
 ) -> SampleStream:
     entries, by_position = entries or entry_points(model), input_normalizations(model)
     main = [entry.inputs for entry in entries if entry.key == entry_points(model)[0].key]
-    stated = {port.tensor: by_position[at] for ports in main for at, port in enumerate(ports) if at in by_position}
+    stated = {
+        port.tensor: by_position[at] for ports in main for at, port in enumerate(ports) if at in by_position
+    }
     normalizer = Normalizer(mean, std, stated)
-    return SampleStream(
-        source, entries, normalizer, limit, skip_nonfinite=skip_nonfinite
-    )
+    return SampleStream(source, entries, normalizer, limit, skip_nonfinite=skip_nonfinite)
 
 
 def with_progress(stream: SampleStream, title: str, *, shown: bool) -> Generator[Sample, None, None]:

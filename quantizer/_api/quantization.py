@@ -105,8 +105,11 @@ def quantize(
 
     graphs = loaded._editable()
     # The float model that we compare with must be one that LiteRT runs, and runs correctly.
-    reference = loaded._graphs, write_model(graphs) if legalize(graphs) else loaded._content
+    reference = write_model(graphs) if legalize(graphs) else loaded._content
+    was_sparse = any(tensor.sparsity for graph in graphs.graphs for tensor in graph.tensors)
     prepare_for_quantizing(graphs, evaluate_constant, for_int16=settings.fallback is DType.INT16)
+    if was_sparse:  # XNNPACK refuses or misreads sparse weights that are also compressed.
+        reference = write_model(graphs)
 
     keeper = SampleKeeper(in_order=any(node.op == "ASSIGN_VARIABLE" for node in graphs.nodes()))
     with closing(with_progress(stream, "Calibrating", shown=progress)) as feed:
@@ -118,7 +121,7 @@ def quantize(
     _verify(graphs, plan)
 
     content = write_model(graphs)
-    measured = measure_sqnr(reference, (read_model(content), content), keeper.samples)
+    measured = measure_sqnr((loaded._graphs, reference), (read_model(content), content), keeper.samples)
     outputs = [
         OutputFidelity(name=name, signature=key, sqnr_db=round(db, 2)) for (key, name), db in measured.items()
     ]

@@ -1,7 +1,8 @@
 """Running a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from quantizer._errors import DataError, OptionError, check_choice
 from quantizer._graph import EntryPoint, Port, entry_points
 from quantizer._numerics import Array
 from quantizer._runtime import DEVICES, open_engine
-from quantizer._runtime.partition import Step
+from quantizer._runtime.partition import Step, StepByShape
 
 if TYPE_CHECKING:
     from quantizer._runtime.profile import ExecutionPlan
@@ -43,22 +44,39 @@ class _Outputs(dict[str, Array]):
 _Inputs = Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array
 
 
-class _Call:
-    """One entry point. A small model runs in microseconds, so all that can be prepared is."""
+def _caller(entry: EntryPoint, step: Step) -> Callable[[_Inputs], dict[str, Array]]:
+    names, aliases = (
+        [port.name for port in entry.outputs],
+        {port.tensor.name: port.name for port in entry.outputs},
+    )
 
-    def __init__(self, entry: EntryPoint, step: Step) -> None:
-        self._entry, self._step = entry, step
-        self._forms = [(port.tensor.shape, port.tensor.dtype.numpy) for port in entry.inputs]
-        self._names = [port.name for port in entry.outputs]
-        self._aliases = {port.tensor.name: port.name for port in entry.outputs}
-
-    def __call__(self, inputs: _Inputs) -> dict[str, Array]:
-        values: list[Any] = inputs if type(inputs) is list else _in_order(inputs, self._entry)
-        if [type(value) is np.ndarray and (value.shape, value.dtype) for value in values] != self._forms:
-            values = list(map(_checked, _in_order(values, self._entry), self._entry.inputs))
-        outputs = _Outputs(zip(self._names, self._step(values)))  # noqa: B905 - the check costs time
-        outputs.aliases = self._aliases
+    def call(inputs: _Inputs) -> dict[str, Array]:
+        results = step(list(map(_checked, _in_order(inputs, entry), entry.inputs)))
+        outputs = _Outputs(zip(names, results, strict=True))
+        outputs.aliases = aliases
         return outputs
+
+    if not isinstance(step, StepByShape) or (len(entry.inputs), len(names)) != (1, 1):
+        return call
+    (port,), (name,) = entry.inputs, names
+    key, shape, dtype = port.name, port.tensor.shape, port.tensor.dtype.numpy
+    compiled = cache(lambda: step.for_shapes(shape))
+
+    def quick_call(inputs: Any) -> dict[str, Array]:
+        """A small model runs in microseconds, so the usual call skips every step that it can."""
+        kind = type(inputs)
+        value = (
+            (inputs[0] if kind is list else inputs.get(key))
+            if kind in (list, dict) and len(inputs) == 1
+            else None
+        )
+        if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
+            return call(inputs)
+        outputs = _Outputs()
+        outputs.aliases, outputs[name] = aliases, compiled()((value,))[0]
+        return outputs
+
+    return quick_call
 
 
 class Runtime:
@@ -92,7 +110,7 @@ class Runtime:
             node.rounding = rounding
         self._graphs, self._entries, self._threads = graphs, entry_points(graphs), threads
         self._engine = open_engine(graphs, loaded._content, device, threads, strict)
-        self._calls = {entry.key: _Call(entry, self._engine.runner(entry)) for entry in self._entries}
+        self._calls = {entry.key: _caller(entry, self._engine.runner(entry)) for entry in self._entries}
         self._calls[None] = self._calls[self._entries[0].key]
 
     @property

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantizer._numerics import Array, Range
 from quantizer._numerics.qparams import FILL_MAGNITUDE
-from quantizer._numerics.statistics import Observed
+from quantizer._numerics.statistics import MASK_MAGNITUDE, Observed
 
 
 class MinMax:
@@ -17,6 +17,8 @@ class MinMax:
         self._lowest, self._highest = math.inf, -math.inf  # With fills and infinities.
         self._extremes: Range | None = None
         self._in_sample: Range | None = None
+        self._ordinary: Range | None = None
+        self._least_huge = math.inf
 
     def observe(self, values: Array) -> None:
         """A tensor inside a loop is observed several times in one sample."""
@@ -31,6 +33,15 @@ class MinMax:
         self._lowest, self._highest = min(self._lowest, low), max(self._highest, high)
         if span:
             self._in_sample = span.union(self._in_sample)
+        if not (low > -MASK_MAGNITUDE and high < MASK_MAGNITUDE):
+            magnitudes = np.abs(values)
+            least = magnitudes.min(where=magnitudes >= MASK_MAGNITUDE, initial=np.inf)
+            self._least_huge, span = (
+                min(self._least_huge, float(least)),
+                Range.of(values[magnitudes < MASK_MAGNITUDE]),
+            )
+        if span:
+            self._ordinary = span.union(self._ordinary)
 
     def end_sample(self) -> None:
         if self._in_sample:
@@ -46,7 +57,8 @@ class MinMax:
         chosen = Range(*np.clip(self._choose(extremes), *extremes).tolist()) if self._extremes else extremes
         # A tensor that is nearly always zero would lose all of its other values.
         chosen = chosen if chosen.width else extremes
-        return Observed(chosen, extremes, extremes.union(Range(self._lowest, self._highest)), self._saw_nan)
+        with_fills = extremes.union(Range(self._lowest, self._highest))
+        return Observed(chosen, extremes, with_fills, self._saw_nan, self._ordinary, self._least_huge)
 
     def _add_sample(self, span: Range) -> None:
         pass

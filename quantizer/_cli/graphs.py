@@ -64,4 +64,6 @@ def inspect(model: Path, target: str, plan: bool, data: Path | None, as_json: bo
 
     runtime = Runtime(loaded)
     traced = runtime._plan(sample_inputs(loaded, runtime._entry(None), data), None, timed=False)
-    say_result("\n".join(plan_lines(traced)), {**inspection.to_dict(), "plan": asdict(traced)}, as_json=as_json)
+    say_result(
+        "\n".join(plan_lines(traced)), {**inspection.to_dict(), "plan": asdict(traced)}, as_json=as_json
+    )

@@ -67,5 +67,8 @@ device = _all(
 )
 
 sample = click.option(
-    "--data", type=PATH, metavar="DATA", help="Run on its first sample, as dynamic shapes need.  [default: random]"
+    "--data",
+    type=PATH,
+    metavar="DATA",
+    help="Run on its first sample, as dynamic shapes need.  [default: random]",
 )

@@ -81,7 +81,9 @@ def run(
     click.option("--profile", is_flag=True, help="Also time each region, against the CPU's measured peak."),
     epilog="Example: quantize bench model.int8.tflite --threads 2 --profile",
 )
-def bench(model: Path, data: Path | None, signature: str | None, profile: bool, as_json: bool, **device: Any) -> None:
+def bench(
+    model: Path, data: Path | None, signature: str | None, profile: bool, as_json: bool, **device: Any
+) -> None:
     """Time one inference of MODEL."""
     from quantizer._api.batches import sample_inputs, time_runs
     from quantizer._api.model import load

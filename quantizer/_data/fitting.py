@@ -75,7 +75,9 @@ def count_samples(arrays: Sequence[Array], ports: Sequence[Port], *, prefer_stac
     is_single = all(fitted_shape(array.shape, port) is not None for array, port in pairs)
     misfits = [(a, port) for a, port in pairs if a.ndim == 0 or fitted_shape(a.shape[1:], port) is None]
     is_waveform = all(array.ndim == 1 for array in arrays)
-    if is_single and (misfits or is_waveform or not prefer_stack):
+    # The rows of one grey image would pass for images themselves, with a batch and a channel axis added.
+    is_far_fetched = any(array.ndim - 1 == len(port.tensor.shape) - 2 for array, port in pairs)
+    if is_single and (misfits or is_waveform or is_far_fetched or not prefer_stack):
         return None
     if misfits:
         array, port = misfits[0]

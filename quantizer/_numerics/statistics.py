@@ -1,16 +1,30 @@
 """What calibration learns about one tensor."""
 
+import math
 from dataclasses import dataclass
 
 from quantizer._numerics.qparams import Range
+
+# From this magnitude on, a value that feeds a softmax or a maximum may be a mask.
+MASK_MAGNITUDE = 500.0
+_MASK_GAP = 4
 
 
 @dataclass(frozen=True)
 class Observed:
     chosen: Range  # What the range method wants covered.
-    extremes: Range  # Of all ordinary values.
+    extremes: Range  # Of all values but fills.
     with_fills: Range  # Counting infinities and "the lowest float" too.
     saw_nan: bool = False
+    ordinary: Range | None = None  # Of the values below MASK_MAGNITUDE.
+    least_huge: float = math.inf  # The smallest magnitude among the rest.
+
+    @property
+    def mask_sign(self) -> int:
+        """The sign of the huge values, if they all have one and lie far apart from the others. Else 0."""
+        low, high = self.with_fills
+        stands_apart = self.ordinary is None or self.least_huge > _MASK_GAP * self.ordinary.magnitude
+        return stands_apart * ((high >= MASK_MAGNITUDE) - (low <= -MASK_MAGNITUDE))
 
     @classmethod
     def spanning(cls, span: Range) -> "Observed":

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
-from importlib import metadata
 
+import ai_edge_litert
 import numpy as np
 
 from quantizer._graph import Node, Tensor
@@ -97,7 +97,7 @@ def scale_precision(node: Node) -> Precision:
 @cache
 def _litert_precision() -> Precision:
     """LiteRT 2.4 began to combine scales in float64 in every kernel. We follow the installed release."""
-    release = tuple(map(int, metadata.version("ai-edge-litert").split(".")[:2]))
+    release = tuple(map(int, ai_edge_litert.__version__.split(".")[:2]))
     return np.float64 if release >= (2, 4) else np.float32
 
 

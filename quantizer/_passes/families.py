@@ -20,6 +20,3 @@ BINARY = frozenset(
 ELEMENTWISE = UNARY | BINARY
 
 PRODUCTS = frozenset({name for name, op in OPERATORS.items() if op.weights} | {"BATCH_MATMUL"})
-
-# From this magnitude on, a constant that feeds a softmax or a maximum is taken for a mask.
-MASK_MAGNITUDE = 1000.0

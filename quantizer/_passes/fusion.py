@@ -7,10 +7,10 @@ import numpy as np
 
 from quantizer._graph import Buffer, Graph, Node, Tensor
 from quantizer._numerics import Array, DType
+from quantizer._numerics.statistics import MASK_MAGNITUDE
 from quantizer._ops import OPERATORS, definition_of
 from quantizer._ops.integer import Activation
 from quantizer._passes.editing import bypass, is_plain_float, private_producer, replace_node, reshape_node
-from quantizer._passes.families import MASK_MAGNITUDE
 from quantizer._passes.shapes import KnownShapes
 
 _LAYERS = tuple(name for name, operator in OPERATORS.items() if operator.weights)

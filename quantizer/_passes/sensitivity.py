@@ -17,6 +17,7 @@ from quantizer._passes.legalization import is_square
 LOOP_CONTROL = "it decides when a loop ends"
 
 _REACH = 8  # Steps from a seed, in either direction.
+_WIDEST_ANGLE = 32  # Beyond this, an int8 step is more than an eighth of a radian.
 _SUMS = ("MEAN", "SUM")
 _CHEAP = ELEMENTWISE | LAYOUT | {"BROADCAST_TO"}
 
@@ -71,10 +72,15 @@ class _Finder:
                 if variance := self._variance(operand):
                     yield "it is part of a normalization", [*variance, node, *self._application(node)]
                 elif self._can_round_to_zero(operand):
-                    reason = f"{operand.name!r} could round to zero, where {node.op} has a pole"
-                    yield reason, [*self._denominator(operand), node, *self._application(node)]
+                    reason = f"in int8, the smallest inputs of {node.op} could round to zero"
+                    yield reason, [*self._computation_of(operand), node, *self._application(node)]
             elif node.op == "CAST" and node.input(0).dtype is DType.FLOAT32 and node.output.dtype.is_integer:
                 yield "its result becomes an index or a size", self._exact_chain(node.input(0))
+            elif (
+                node.op in ("SIN", "COS")
+                and self._extremes.get(node.input(0), Range(0, 0)).width > _WIDEST_ANGLE
+            ):
+                yield "it computes angles of many turns", self._computation_of(node.input(0))
             elif node.op == "WHILE":
                 yield LOOP_CONTROL, _loop_control(node)
 
@@ -103,11 +109,13 @@ class _Finder:
         span = self._extremes.get(operand)
         return span is not None and max(span.low, -span.high) <= span.width / 255
 
-    def _denominator(self, operand: Tensor) -> list[Node]:
-        """What computes it, back to the first operator that sums. An epsilon alone would not save it."""
-        steps, border = _upstream(
-            operand, lambda node: node.op in _CHEAP and len(set(self._variables(node))) == 1, reach=4
-        )
+    def _computation_of(self, operand: Tensor) -> list[Node]:
+        """Back to the first operator that sums, or that stretches its input. An epsilon would not save it."""
+
+        def passes(node: Node) -> bool:
+            return node.op in _CHEAP | MOVEMENT and node.op != "EXP" and len(set(self._variables(node))) == 1
+
+        steps, border = _upstream(operand, passes, reach=4)
         return [*steps, *(node for node in border if node.op in (*REDUCTIONS, *PRODUCTS, *ELEMENTWISE))]
 
     def _application(self, seed: Node) -> list[Node]:

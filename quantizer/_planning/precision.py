@@ -87,7 +87,10 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
     for node, reason in sensitive.items():
         if node.op in _SHAPE_READERS:
             continue
-        if fallback is DType.FLOAT32 or reason == LOOP_CONTROL:  # In integers, the loop might never end.
+        # A layer with weights keeps them small in int16. A loop's test in integers might never end it.
+        if fallback is DType.FLOAT32 and definition_of(node).weights:
+            plan.types[node] = DType.INT16
+        elif fallback is DType.FLOAT32 or reason == LOOP_CONTROL:
             del plan.types[node]
         elif fallback is DType.INT16 and definition_of(node).versions.int16:
             plan.types[node] = DType.INT16
@@ -95,6 +98,13 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
             left_in_int8.append(node)
             continue
         plan.reasons[node] = reason
+    if coarse := [
+        node for node in sensitive if plan.types.get(node) is DType.INT16 and _outruns_its_table(node, plan)
+    ]:
+        plan.warnings.append(
+            f"the int16 kernel of {coarse[0]} is too coarse for its smallest inputs: "
+            "a fallback of float would be exact"
+        )
     if left_in_int8:
         first, cause = (
             left_in_int8[0],
@@ -104,6 +114,12 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
             f"{len(left_in_int8)} precision-sensitive operators are int8 because {cause}, "
             f"such as {first}: {sensitive[first]}"
         )
+
+
+def _outruns_its_table(node: Node, plan: Plan) -> bool:
+    """These kernels draw 256 straight segments over the positive inputs, and the first starts at the pole."""
+    span = plan.range_of(node.input(0)) if node.op in ("LOG", "RSQRT") else None
+    return span is not None and span.low < span.high / 256
 
 
 class _Ends:

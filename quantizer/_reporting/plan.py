@@ -8,9 +8,15 @@ from quantizer._text import counted, shorten, size_text, table
 
 def plan_lines(plan: ExecutionPlan) -> list[str]:
     is_timed = any(region.milliseconds is not None for region in plan.regions)
-    header = ("ms", "of peak", "operators", "output") if is_timed else ("operators", "output", "ended because")
-    rows = [_timed_row(region) if is_timed else (*_names(region), region.ended_because) for region in plan.regions]
-    memory = f"arena {size_text(plan.arena_bytes)} for a peak of {size_text(plan.live_peak_bytes)} of live tensors"
+    header = (
+        ("ms", "of peak", "operators", "output") if is_timed else ("operators", "output", "ended because")
+    )
+    rows = [
+        _timed_row(region) if is_timed else (*_names(region), region.ended_because) for region in plan.regions
+    ]
+    memory = (
+        f"arena {size_text(plan.arena_bytes)} for a peak of {size_text(plan.live_peak_bytes)} of live tensors"
+    )
     return [*table([header, *rows]), f"{counted(len(rows), 'region')}, {plan.instructions} code, {memory}"]
 
 

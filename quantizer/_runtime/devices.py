@@ -1,11 +1,9 @@
 """Which backends each device tries, in order."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from quantizer._errors import ModelError
 from quantizer._graph import EntryPoint, Model
-from quantizer._numerics import Array
 from quantizer._runtime.executor import Executor
 from quantizer._runtime.litert import LiteRTBackend, LiteRTEngine
 from quantizer._runtime.partition import Backend, Placement, Step

@@ -120,8 +120,8 @@ class LiteRTEngine:
 class LiteRTBackend:
     """Gives each region an interpreter of its own.
 
-    With `exact`, regions with integer activations get the reference kernels and not XNNPACK. With `forgetful`,
-    the variable tensors of fused recurrent operators start from zero on every run.
+    With `exact`, regions with integer activations get the reference kernels and not XNNPACK.
+    With `forgetful`, the variable tensors of fused recurrent operators start from zero on every run.
     """
 
     name = "litert"

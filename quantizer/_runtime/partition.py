@@ -14,6 +14,16 @@ Step = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
+class StepByShape:
+    """A step with code for each set of input shapes. A caller that knows them can keep that code."""
+
+    for_shapes: Callable[..., Step]
+
+    def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self.for_shapes(*[value.shape for value in inputs])(inputs)
+
+
+@dataclass(frozen=True)
 class Region:
     nodes: list[Node]
     inputs: list[Tensor]  # Static and variable tensors are not among these.

@@ -41,7 +41,9 @@ class ExecutionPlan:
 class _Recorder:
     """A backend that notes the first inputs of each region that runs on it."""
 
-    def __init__(self, backend: Backend, calls: dict[int, tuple[Backend, Region, Step, Sequence[Array]]]) -> None:
+    def __init__(
+        self, backend: Backend, calls: dict[int, tuple[Backend, Region, Step, Sequence[Array]]]
+    ) -> None:
         self._backend, self._calls = backend, calls
         self.name, self.returns_copies, self.refusal = backend.name, backend.returns_copies, backend.refusal
 
@@ -55,7 +57,9 @@ class _Recorder:
         return recorded
 
 
-def trace_plan(model: Model, entry: EntryPoint, inputs: Sequence[Array], threads: int, *, timed: bool) -> ExecutionPlan:
+def trace_plan(
+    model: Model, entry: EntryPoint, inputs: Sequence[Array], threads: int, *, timed: bool
+) -> ExecutionPlan:
     """Runs the model once, since regions are only planned when their shapes are known."""
     generated, calls = GeneratedBackend(threads), dict[int, tuple[Backend, Region, Step, Sequence[Array]]]()
     backends: list[Backend] = [generated, ReferenceBackend(), LiteRTBackend(threads, exact=True)]
@@ -79,18 +83,27 @@ def trace_plan(model: Model, entry: EntryPoint, inputs: Sequence[Array], threads
     return plan
 
 
-def _groups(program: Program, inputs: Sequence[Array], timed: bool) -> Iterator[tuple[list[Node], str, int, float | None]]:
+def _groups(
+    program: Program, inputs: Sequence[Array], timed: bool
+) -> Iterator[tuple[list[Node], str, int, float | None]]:
     times = program.time_groups(inputs, _REPEATS) if timed else None
     for group in program.schedule.groups:
         nodes = list(dict.fromkeys(map(origin_of, group.nodes)))
-        yield nodes, group.ended_because, group.multiplications(program.schedule.shapes), None if times is None else times.get(group, 0.0)
+        yield (
+            nodes,
+            group.ended_because,
+            group.multiplications(program.schedule.shapes),
+            None if times is None else times.get(group, 0.0),
+        )
 
 
 def _planned(
     backend: Backend, nodes: list[Node], reason: str, count: int, seconds: float | None, share: float | None
 ) -> PlannedRegion:
     milliseconds = None if seconds is None else 1e3 * seconds
-    return PlannedRegion(backend.name, [node.op for node in nodes], nodes[-1].name, reason, count, milliseconds, share)
+    return PlannedRegion(
+        backend.name, [node.op for node in nodes], nodes[-1].name, reason, count, milliseconds, share
+    )
 
 
 def _seconds(step: Step, inputs: Sequence[Array]) -> float:

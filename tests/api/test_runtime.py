@@ -73,16 +73,16 @@ def test_unknown_options_are_refused(two_by_two, options):
 def test_other_operators_are_handed_to_litert_and_reported_unless_strict(device):
     net = Net()
     hidden = net.conv(net.input(1, 4, 4, 2), 4)
-    divisor = net.op("DEQUANTIZE", net.const([1, 2, 3, 4], "float16"), dtype="float32")
-    mixed = net.op("ADD", hidden, net.op("DIV", net.op("SIN", hidden), divisor))
+    divisor = net.op("DEQUANTIZE", net.const(np.ones(hidden.shape), "float16"), dtype="float32")
+    mixed = net.op("ADD", hidden, net.op("ADD_N", net.op("SIGN", hidden), divisor))
     content = quantizer.quantize(net.build(net.op("TANH", mixed)), net.samples()).to_bytes()
 
     runtime = quantizer.Runtime(content, device)
     handed_over = [each for each in runtime.placements if each.backend == "litert"]
-    assert [each.operator for each in handed_over] == ["DEQUANTIZE", "SIN", "DIV"]
+    assert [each.operator for each in handed_over] == ["SIGN", "ADD_N"]
     assert all(each.reason for each in handed_over)
     assert_equal_runs(runtime, LiteRT(content, REFERENCE), net.samples(4))
-    with pytest.raises(quantizer.ModelError, match=r"strict.*SIN"):
+    with pytest.raises(quantizer.ModelError, match=r"strict.*SIGN"):
         quantizer.Runtime(content, device, strict=True)
 
 
@@ -101,7 +101,7 @@ def test_a_loop():
     net = Net()
     model = net.build(loop(net, net.input(1, 6), lambda body, h: body.op("TANH", body.dense(h, 6)), turns=4))
     content = quantizer.quantize(model, net.samples()).to_bytes()
-    assert_equal_runs(quantizer.Runtime(content), LiteRT(content, REFERENCE), net.samples(4))
+    assert_equal_runs(quantizer.Runtime(content, strict=True), LiteRT(content, REFERENCE), net.samples(4))
 
 
 @pytest.mark.parametrize("device", DEVICES)

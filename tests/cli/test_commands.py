@@ -99,7 +99,6 @@ def test_json_is_one_object_that_fits_its_schema(cli, model, tmp_path):
         ("{quantized} --calib {data}", "already quantized"),
         ("optimize {model} -o {model}", "replace the input"),
         ("run {quantized} --data {folder}/wrong.npy", "does not fit"),
-        ("run {model} --data {data} --strict", "strict"),
     ],
 )
 def test_a_failure_is_one_line_and_leaves_every_file_as_it_was(
@@ -149,10 +148,31 @@ def test_run_saves_what_the_reference_kernels_compute(cli, quantized, tmp_path, 
     assert (status, "0..1" in out) == (0, True)
 
 
-def test_run_reports_what_litert_ran(cli, model):
-    status, out, err = cli("run", model, "--data", EXAMPLE / "eval", "--samples", 2, "--json")
-    assert (status, json.loads(out)["outputs"][0]["shape"]) == (0, [2, 10])
-    assert "LiteRT ran 3 CONV_2D: no kernel for float32" in err
+def test_run_reports_what_litert_ran_unless_strict(cli, tmp_path):
+    net = Net()
+    (tmp_path / "m.tflite").write_bytes(net.build(net.op("SIGN", net.input(1, 8, 8, 1))))
+    arguments = "run", tmp_path / "m.tflite", "--data", EXAMPLE / "eval", "--samples", 2
+    status, out, err = cli(*arguments, "--json")
+    assert (status, json.loads(out)["outputs"][0]["shape"]) == (0, [2, 8, 8, 1])
+    assert "LiteRT ran 1 SIGN: no kernel for this operator" in err
+    status, _, err = cli(*arguments, "--strict")
+    assert (status, "strict mode" in err) == (1, True)
+
+
+def test_the_plan_and_the_profile_show_the_fused_regions(cli, quantized):
+    out = cli("inspect", quantized, "--plan")[1]
+    assert "CONV_2D ADD" in out and "MAX_POOL_2D has a kernel of its own" in out
+    plan = json.loads(cli("bench", quantized, "--profile", "--json")[1])["plan"]
+    (fused,) = [region for region in plan["regions"] if region["operators"] == ["CONV_2D", "ADD"]]
+    assert fused["multiply_adds"] == 8 * 8 * 24 * 24
+    assert fused["milliseconds"] > 0 and fused["share_of_peak"] > 0
+
+
+def test_bench_asks_for_a_sample_where_shapes_are_dynamic(cli, tmp_path):
+    net = Net()
+    (tmp_path / "m.tflite").write_bytes(net.build(net.op("TANH", net.input(1, -1, -1, 1))))
+    assert "dynamic shape [1, -1, -1, 1]" in cli("bench", tmp_path / "m.tflite")[2]
+    assert cli("inspect", tmp_path / "m.tflite", "--plan", "--data", EXAMPLE / "eval")[0] == 0
 
 
 def test_bench_reports_its_runs(cli, quantized):

@@ -4,6 +4,7 @@ import pytest
 import quantizer
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import Net
+from tests.support.programs import branch
 
 LOWEST = float(np.finfo(np.float32).min)
 CAUSAL = np.tri(8, dtype=bool)
@@ -15,6 +16,11 @@ def keep_mask(net):
 
 def hidden(net):
     return net.op("SUB", 1.0, keep_mask(net))
+
+
+def ones_like(net, x):
+    size = net.op("SHAPE", x, dtype="int32", outType=2)
+    return net.op("BROADCAST_TO", 1.0, size, shape=x.shape)
 
 
 STYLES = {
@@ -33,6 +39,14 @@ STYLES = {
         "ADD", s, net.op("SELECT_V2", net.input(8, dtype="bool", name="flags"), 0.0, huge)
     ),
     "then_scaled": lambda net, s, huge: net.op("MUL", net.op("SELECT_V2", CAUSAL, s, huge), 0.5),
+    "by_a_matrix": lambda net, s, huge: net.op("ADD", s, net.op("MUL", hidden(net), np.full((8, 8), huge))),
+    "minimum": lambda net, s, huge: net.op(
+        "ADD", s, net.op("MINIMUM", net.op("MUL", hidden(net), huge), np.where(CAUSAL, 0, huge))
+    ),
+    "filled": lambda net, s, huge: net.op("SELECT_V2", CAUSAL, s, net.op("MUL", ones_like(net, s), huge)),
+    "summed": lambda net, s, huge: net.op(
+        "ADD", s, net.op("MUL", net.op("ADD", hidden(net), 1.0 - CAUSAL), huge)
+    ),
     "twice": lambda net, s, huge: STYLES["scaled"](net, STYLES["constant"](net, s, huge), huge),
 }
 
@@ -106,3 +120,41 @@ def test_a_huge_constant_whose_value_matters_is_left_alone():
     result = quantizer.quantize(model, net.samples())
     assert result.report.repairs == []
     assert result.report.outputs[0].sqnr_db > 40
+
+
+def test_a_mask_that_is_made_in_integers_or_scaled_by_a_variable():
+    net = Net()
+    huge = net.op(
+        "CAST", net.op("MUL", net.input(8, 8, dtype="int32"), np.where(np.eye(8), 0, -10000)), dtype="float32"
+    )
+    factor = net.op("ADD", net.op("LOGISTIC", net.input(1)), 0.5)
+    model = net.build(net.softmax(net.op("MUL", net.op("ADD", net.input(8, 8), huge), factor)))
+    assert worst_sqnr(model, quantizer.quantize(model, net.samples()).to_bytes(), net.samples()) > 22
+
+
+def test_a_mask_that_is_made_outside_the_body_that_uses_it():
+    net = Net()
+    mask = net.op("MUL", hidden(net), -1e9)
+    attend = lambda body, x: body.softmax(body.op("ADD", body.random(8, 8), x))  # noqa: E731
+    model = net.build(branch(net, net.input(1, dtype="bool"), mask, attend, attend))
+    check(model, samples_for(net, -1e9), samples_for(net, -1e9))
+
+
+def test_a_large_offset_that_cancels_is_no_mask():
+    net = Net()
+    model = net.build(
+        net.op("REDUCE_MAX", net.op("ADD", net.input(8, 2), [-1013.0, -990.0]), [0], keepDims=False)
+    )
+    samples = [[1000 + 100 * x] for (x,) in net.samples()]
+    result = quantizer.quantize(model, samples)
+    assert (result.report.repairs, worst_sqnr(model, result.to_bytes(), samples) > 25) == ([], True)
+
+
+def test_nor_is_a_steep_factor_and_the_softmax_is_named():
+    net = Net()
+    model = net.build(
+        net.softmax(net.op("MUL", net.op("RELU_0_TO_1", net.input(4, 8)), -1000.0), name="sharp")
+    )
+    report = quantizer.quantize(model, net.samples()).report
+    assert report.repairs == []
+    assert "SOFTMAX 'sharp' spans 1e+03" in report.warnings[0]

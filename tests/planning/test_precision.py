@@ -244,14 +244,37 @@ def test_ids_that_arrive_as_floats_are_not_rounded():
     assert worst_sqnr(model, quantizer.quantize(model, samples).to_bytes(), samples) > 35
 
 
-@pytest.mark.parametrize(("fallback", "bias_type"), [("float", "float32"), ("int16", "int64")])
-def test_a_denominator_that_can_round_to_zero_is_computed_more_finely(fallback, bias_type):
+@pytest.mark.parametrize("fallback", ["float", "int16"])
+def test_a_denominator_that_can_round_to_zero_is_computed_more_finely(fallback):
     net = Net()
     energy = net.op("FULLY_CONNECTED", net.input(8, 4), np.full((1, 4), 0.25), [1e-3])
     model = net.build(net.op("LOG", energy))
     samples = [[np.exp(x[:, :1]).repeat(4, axis=1).clip(0.03, 10)] for (x,) in net.samples()]
     samples.append([np.float32([[0.03] * 4] * 7 + [[12] * 4])])
     content = quantizer.quantize(model, samples, fallback=fallback).to_bytes()
-    assert Parsed(content).one("FULLY_CONNECTED").inputs[2].type == bias_type
+    assert Parsed(content).one("FULLY_CONNECTED").inputs[2].type == "int64"
     in_int8 = quantizer.quantize(model, samples, fallback="none").to_bytes()
     assert worst_sqnr(model, content, samples) > worst_sqnr(model, in_int8, samples) + 3
+
+
+def test_softplus_is_float_from_its_exponential_on_and_int16_is_called_coarse():
+    net = Net()
+    layer = net.dense(net.input(4, 16), 16, scale=3)
+    model = net.build(net.dense(net.op("LOG", net.op("ADD", net.op("EXP", layer), 1.0)), 4))
+    content = quantizer.quantize(model, net.samples()).to_bytes()
+    assert (Parsed(content).reading("float32"), Parsed(content).reading("int16")) == (
+        ["EXP", "ADD", "LOG"],
+        [],
+    )
+    assert worst_sqnr(model, content, net.samples()) > 28
+    assert (
+        "int16 kernel of LOG" in quantizer.quantize(model, net.samples(), fallback="int16").report.warnings[0]
+    )
+
+
+def test_rotary_angles_are_not_rounded():
+    net = Net()
+    positions = net.op("RESHAPE", net.op("CAST", net.input(8, dtype="int32"), dtype="float32"), [8, 1])
+    model = net.build(net.op("SIN", net.op("MUL", positions, 0.6 ** np.arange(8))))
+    samples = [[row] for row in np.random.default_rng(0).integers(512, size=(16, 8), dtype=np.int32)]
+    assert worst_sqnr(model, quantizer.quantize(model, samples).to_bytes(), samples) > 60

@@ -39,6 +39,9 @@ class LiteRT:
         interpreter.invoke()
         return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
 
+    def encoded(self, position, value):
+        return encode(value, self.interpreter.get_input_details()[position])
+
     def real(self, inputs):
         """Float values in and out, whatever the interface."""
         sources, targets = self.interpreter.get_input_details(), self.interpreter.get_output_details()

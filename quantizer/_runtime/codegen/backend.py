@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from operator import attrgetter
 
 import numpy as np
 
 from quantizer._graph import Node, Tensor
-from quantizer._numerics import Array, DType, QParams, Shape
+from quantizer._numerics import DType, QParams, Shape
 from quantizer._runtime.codegen.launcher import Team
 from quantizer._runtime.codegen.processors import Processor, host_processor
 from quantizer._runtime.codegen.program import Program
-from quantizer._runtime.partition import Region, Step
+from quantizer._runtime.partition import Region, Step, StepByShape
 from quantizer._runtime.reference import numpy_kernel, run_in_turn
 from quantizer._runtime.schedule import infer_shapes, refusal, schedule
 from quantizer._runtime.schedule.support import data_positions
 
-_shape_of = attrgetter("shape")
 _SHAPES_KEPT = 8  # Compiled programs for each region, for models whose input shapes vary.
 
 
@@ -42,14 +40,11 @@ class GeneratedBackend:
         @lru_cache(_SHAPES_KEPT)
         def step_for(*shapes: Shape) -> Step:
             if program := self.program(region, shapes):
-                return program.run
+                return program.as_step()
             in_numpy = run_in_turn(region, numpy_kernel)
             return lambda inputs: [value.copy() for value in in_numpy(inputs)]
 
-        def step(inputs: Sequence[Array]) -> Sequence[Array]:
-            return step_for(*map(_shape_of, inputs))(inputs)
-
-        return step
+        return StepByShape(step_for)
 
 
 def _data_shapes(node: Node, shapes: dict[Tensor, Shape]) -> list[Shape]:

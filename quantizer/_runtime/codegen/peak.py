@@ -23,7 +23,9 @@ def measure_peak(dtype: DType, processor: Processor) -> float:
     rows, vectors, step = product.registers // 2 - 1, 2, LANES * product.group
     emit = Emitter({}, processor, threads=1)
     memory = emit.scratch(product.staged, 64 * step)
-    sums = [[emit.variable(emit.constant(product.sums, 0, LANES)) for _ in range(vectors)] for _ in range(rows)]
+    sums = [
+        [emit.variable(emit.constant(product.sums, 0, LANES)) for _ in range(vectors)] for _ in range(rows)
+    ]
     for turn in emit.loop(_TURNS):
         operands = memory + (turn % 32) * step
         columns = [(operands + vector * step).load(step) for vector in range(vectors)]
@@ -36,7 +38,9 @@ def measure_peak(dtype: DType, processor: Processor) -> float:
 
     kernel = emit.finish()
     library, scratch = Library({kernel.name: kernel.source}, processor), aligned_zeros(kernel.scratch_bytes)
-    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(library.address(kernel.name))
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(
+        library.address(kernel.name)
+    )
     best = np.inf
     for _ in range(_REPEATS):
         start = time.perf_counter()

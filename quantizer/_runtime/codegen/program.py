@@ -14,6 +14,7 @@ from quantizer._runtime.codegen.jit import Library
 from quantizer._runtime.codegen.kernels import kernels_for
 from quantizer._runtime.codegen.launcher import Team
 from quantizer._runtime.codegen.processors import Processor
+from quantizer._runtime.partition import Step
 from quantizer._runtime.schedule import Group, Schedule
 from quantizer._runtime.schedule.arena import aligned_zeros
 
@@ -71,7 +72,20 @@ class Program:
         self._team.run(self._job_address)
         if self._faults:
             self._raise_any_fault()
-        return list(map(np.ndarray.copy, self._outputs))
+        return [output.copy() for output in self._outputs]
+
+    def as_step(self) -> Step:
+        if self._is_shared or self._faults or (len(self._inputs), len(self._outputs)) != (1, 1):
+            return self.run
+        (slot,), copy, run, job = self._inputs, self._outputs[0].copy, self._team.run, self._job_address
+
+        def step(inputs: Sequence[Array], keep_alive: Program = self) -> list[Array]:
+            """The same with less Python, which in a small model would take as long as the kernels."""
+            slot[...] = inputs[0]
+            run(job)
+            return [copy()]
+
+        return step
 
     def _raise_any_fault(self) -> None:
         failed = [group for group, fault in self._faults if fault[0]]

@@ -184,15 +184,11 @@ class _Fuser:
 
     def _fold_pad(self, group: Group, node: Node) -> None:
         pad = self._producers.get(node.input(0))
-        if (
-            pad
-            and pad.op == "PAD"
-            and self._sole_reader(pad.output)
-            and pad.input(0).qparams == pad.output.qparams
-        ):
-            if not static_value(pad.input(1))[[0, 3]].any():
-                group.pad = pad
-                self._own(group, pad)
+        if not pad or pad.op != "PAD" or not self._sole_reader(pad.output):
+            return
+        if pad.input(0).qparams == pad.output.qparams and not static_value(pad.input(1))[[0, 3]].any():
+            group.pad = pad
+            self._own(group, pad)
 
     def _layout_before(self, tensor: Tensor) -> list[Node]:
         chain: list[Node] = []

@@ -13,7 +13,7 @@ from quantizer._runtime.schedule.support import Kind, kind_of
 
 @dataclass(eq=False)
 class Group:
-    """An operator with a kernel of its own, a loop of elementwise ones, or the first followed by the second."""
+    """An operator with a kernel of its own, a loop of elementwise ones, or one and then the other."""
 
     nodes: list[Node]  # All of them, in order.
     head: Node | None = None

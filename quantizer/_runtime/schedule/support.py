@@ -41,7 +41,7 @@ _ON_FLOATS = (UNARY | BINARY | {"PRELU", *COMPARISONS}) - {
     "FLOOR_DIV",
     "FLOOR_MOD",
 }
-_KINDS = {
+KINDS = {
     **dict.fromkeys(MOVEMENT - {"TOPK_V2", "ONE_HOT", "DYNAMIC_UPDATE_SLICE"}, Kind.MOVEMENT),
     **dict.fromkeys(RESHAPES, Kind.RESHAPE),
     **dict.fromkeys(_CONVERSIONS | _ON_ANY_TYPE | _ON_CODES | _ON_FLOATS, Kind.ELEMENTWISE),
@@ -62,7 +62,7 @@ _CASTABLE = (DType.FLOAT32, DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DT
 def kind_of(node: Node) -> Kind:
     if node.op in _INDEX_POSITIONS and not is_static(node.input(_INDEX_POSITIONS[node.op])):
         return Kind.LOOKUP
-    return _KINDS[node.op]
+    return KINDS[node.op]
 
 
 def data_positions(node: Node) -> list[int]:
@@ -72,7 +72,7 @@ def data_positions(node: Node) -> list[int]:
 
 
 def refusal(node: Node) -> str | None:
-    if node.op not in _KINDS:
+    if node.op not in KINDS:
         return "no generated kernel for this operator"
     try:
         numpy_kernel(node)  # Generated kernels accept no operands that the NumPy kernel refuses.
@@ -108,7 +108,6 @@ def _check(node: Node, kind: Kind) -> None:
         return
     is_float = types == {DType.FLOAT32}
     _require(is_float or (types <= {DType.INT8, DType.INT16} and node.output.is_quantized), no_kernel)
-    _require(kind is not Kind.SOFTMAX or DType.INT16 not in types, no_kernel)
     if roles := definition_of(node).weights:
         weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
         rank = 2 if node.op == "FULLY_CONNECTED" else 4

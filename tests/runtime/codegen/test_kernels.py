@@ -1,30 +1,97 @@
-"""The generated kernels against LiteRT's reference kernels."""
+"""The generated kernels against LiteRT's reference kernels and tflite-micro."""
 
 import numpy as np
 import pytest
 
 import quantizer
-from quantizer._runtime.codegen import backend, jit
+from quantizer._runtime.codegen import backend
+from quantizer._runtime.codegen.processors import Processor, host_processor
 from tests.support import layers
 from tests.support.judges import BUILTIN, REFERENCE, LiteRT
 from tests.support.net import SAME, Net
 
+KINDS = {
+    **{kind: build for kind, build in layers.GENERATED.items() if "_to_" not in kind},
+    **{code: layers.broadcasting(code) for code in ("SUB", "MUL")},
+    **{code: layers.reduction(code, keeps_params=True) for code in ("REDUCE_MAX", "REDUCE_MIN")},
+    **{build.__name__: build for build in (layers.transposed, layers.batch_matmul, layers.resize)},
+    "mean": layers.mean,
+}
 
-@pytest.mark.parametrize("kind", layers.GENERATED)
-def test_generated_kernels_are_bit_exact(kind):
-    for seed in range(4 if "_to_" in kind else 40):
+
+def check(kind, dtype, seeds):
+    for seed in seeds:
+        net = Net(seed)
+        (layers.assert_close if dtype == "float32" else layers.assert_exact)(
+            net, KINDS[kind](net, dtype), "cpu", "generated"
+        )
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_kernels_equal_the_reference_kernels(kind, dtype):
+    check(kind, dtype, range(20 if dtype == "int8" else 8))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in layers.GENERATED if "_to_" in kind])
+def test_so_do_the_conversions(kind):
+    for seed in range(4):
         net = Net(seed)
         layers.assert_exact(net, layers.GENERATED[kind](net), "cpu", "generated")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_and_so_does_the_portable_code(kind, dtype, monkeypatch):
+    monkeypatch.setattr(backend, "host_processor", lambda: Processor(host_processor().triple))
+    check(kind, dtype, range(100, 103))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("kind", ["fully_connected", "conv", "softmax", "MUL"])
+def test_micro_rounding_equals_tflite_micro(kind, dtype):
+    for seed in range(8):
+        net = Net(seed)
+        layers.assert_exact(net, KINDS[kind](net, dtype), "cpu", "generated", rounding="micro")
 
 
 @pytest.mark.parametrize(
-    "kind", ["conv", "depthwise", "fully_connected", "add", "average_pool", "float_to_int8"]
+    "code", ["EXP", "LOGISTIC", "TANH", "GELU", "ELU", "HARD_SWISH", "SQRT", "RSQRT", "ROUND", "FLOOR"]
 )
-def test_the_portable_code_is_bit_exact_too(kind, monkeypatch):
-    monkeypatch.setattr(backend, "host_processor", jit.Processor)
-    for seed in range(100, 105):
-        net = Net(seed)
-        layers.assert_exact(net, layers.GENERATED[kind](net), "cpu", "generated")
+def test_float_functions_hold_over_their_whole_range(code):
+    magnitudes = np.float32([*np.geomspace(1e-30, 1e30, 500), *np.linspace(0.01, 110, 3000), 0.5, 1.5, 2.5])
+    values = magnitudes if "SQRT" in code else np.concatenate([magnitudes, -magnitudes, np.float32([0])])
+    net = Net()
+    content = net.build(net.op(code, net.input(len(values)), shape=values.shape))
+    runtime = quantizer.Runtime(content, strict=True)
+    assert runtime.placements[0].backend == "generated"
+    (actual,), (expected,) = runtime.run([values]).values(), LiteRT(content, BUILTIN).raw([values])
+    is_moderate = np.abs(expected) < 1e38  # LiteRT's own functions saturate there, and ours overflow.
+    absolute = 1e-6 if code in ("GELU", "ELU", "HARD_SWISH") else 1e-7 if code == "LOGISTIC" else 1e-37
+    np.testing.assert_allclose(actual[is_moderate], expected[is_moderate], rtol=2e-6, atol=absolute)
+
+
+@pytest.mark.parametrize("code", ["GATHER", "EMBEDDING_LOOKUP"])
+@pytest.mark.parametrize("index", [5, -1, 2**31 - 1])
+def test_an_index_out_of_range_is_an_error_and_the_next_run_is_clean(code, index):
+    net = Net()
+    table, indices = net.random(5, 3), net.input(2, dtype="int32")
+    runtime = quantizer.Runtime(
+        net.build(net.op(code, *((table, indices) if code == "GATHER" else (indices, table))))
+    )
+    assert runtime.placements[0].backend == "generated"
+    with pytest.raises(quantizer.ModelError, match="out of range"):
+        runtime.run([np.int32([0, index])])
+    np.testing.assert_allclose(
+        next(iter(runtime.run([np.int32([4, 1])]).values())), table.value[[4, 1]], rtol=1e-6
+    )
+
+
+def test_empty_tensors_pass():
+    net = Net()
+    content = net.build(net.concat(net.op("TANH", net.input(-1, 3)), net.input(1, 3), axis=0))
+    (result,) = quantizer.Runtime(content, strict=True).run([np.zeros((0, 3)), np.ones((1, 3))]).values()
+    assert result.tolist() == [[1, 1, 1]]
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])

@@ -244,7 +244,9 @@ def repeatable(function: Callable[..., Value]) -> Callable[..., Value]:
         text, types = operands[0].text, tuple(operand.type for operand in operands)
         if types not in templates:
             lines, text.lines, text.suffix = text.lines, [], "{suffix}"
-            result = function(*(Value(text, v.element, v.lanes, f"{{{at}}}") for at, v in enumerate(operands)))
+            result = function(
+                *(Value(text, v.element, v.lanes, f"{{{at}}}") for at, v in enumerate(operands))
+            )
             templates[types] = "\n".join(text.lines), result
             text.lines, text.suffix = lines, ""
         (template, result), names, suffix = templates[types], [v.name for v in operands], text.name()[1:]

@@ -36,7 +36,9 @@ class Packed:
 class Finish:
     """What sums start from, and how neighbouring vectors of them become one of outputs."""
 
-    def __init__(self, emit: Emitter, start: Callable[[Index], Value], end: Callable[[list[Value], Index], Value]) -> None:
+    def __init__(
+        self, emit: Emitter, start: Callable[[Index], Value], end: Callable[[list[Value], Index], Value]
+    ) -> None:
         self._emit, self.start = emit, start
         self._end = repeatable(lambda slot, *sums: end(list(sums), slot))
 
@@ -87,7 +89,8 @@ def integer_finish(
             )
         return to_codes(join(steps), target, bounds)
 
-    return Finish(emit, lambda slot: emit.constant(product.sums, 0, LANES) if sums_in_float else offsets.at(slot), end
+    return Finish(
+        emit, lambda slot: emit.constant(product.sums, 0, LANES) if sums_in_float else offsets.at(slot), end
     )
 
 

@@ -50,7 +50,7 @@ def pool(emit: Emitter, group: Group) -> None:
                         )
                 result = total.value
                 if is_average:
-                    # There is no vector division of integers. In float64 a tie stays a tie, and nothing else becomes one.
+                    # Vectors cannot divide integers. In float64 a tie stays one, and no new one arises.
                     exact = F32 if is_float else F64
                     result = result.to(exact) / ((bottom - top) * (right - left)).to(exact).splat(lanes)
                     result = result if is_float else result.rounded()

@@ -29,7 +29,7 @@ def standalone(emit: Emitter, group: Group) -> None:
 
 
 class Epilogue:
-    """Gives the head a place for a band of pixels, and then runs the loop on them while they are in the cache."""
+    """Gives the head a place for a band of pixels, then runs the loop while they are in the cache."""
 
     def __init__(self, emit: Emitter, group: Group, first_pixel: Index, pixels: int) -> None:
         assert group.result is not None

@@ -7,15 +7,16 @@ import numpy as np
 from quantizer._graph import Node
 from quantizer._numerics import DType
 from quantizer._numerics import fixed_point as fixed
-from quantizer._ops.softmax import SUM_INTEGER_BITS, exp_table
-from quantizer._runtime.codegen.ir import F32, F64, I8, I32, I64, Emitter, Pointer, Value
+from quantizer._ops.softmax import SUM_INTEGER_BITS, Int16Softmax, exp_table
+from quantizer._runtime.codegen.ir import F32, F64, I8, I16, I32, I64, Emitter, Pointer, Value
 from quantizer._runtime.codegen.kernels.floats import exp_of_negative
 from quantizer._runtime.codegen.kernels.reductions import across_lanes, padded, row_width
-from quantizer._runtime.codegen.kernels.rescale import LANES
+from quantizer._runtime.codegen.kernels.rescale import LANES, Rescale
 
 
 def softmax_row(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
-    (_on_floats if node.output.dtype is DType.FLOAT32 else _on_int8)(emit, node, source, target, length)
+    kernels = {DType.FLOAT32: _on_floats, DType.INT8: _on_int8, DType.INT16: _on_int16}
+    kernels[node.output.dtype](emit, node, source, target, length)
 
 
 def _largest(emit: Emitter, source: Pointer, length: int, lowest: float) -> Value:
@@ -49,7 +50,7 @@ def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length
         (exps + index).store(exp)
         total.value += _rounding_shift_right(exp.to(I64), emit.constant(I64, SUM_INTEGER_BITS))
 
-    bits = (total.value.to(F64).view(I64) >> 52) - 1022
+    bits = _bit_length(total.value)
     reciprocal = _one_over_one_plus(((total.value << (62 - bits)) >> 30) - 2**31).to(I32)
     shift = bits - (32 - SUM_INTEGER_BITS) + (31 - 8)
     for start, lanes in emit.chunks(length, LANES):
@@ -60,6 +61,39 @@ def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length
             I32
         )
         (target + start).store((steps.minimum(255) - 128).to(I8))
+
+
+def _on_int16(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
+    constants, (lowest, highest) = Int16Softmax.of(node), DType.INT16.limits
+    curve, inverse = emit.table(constants.exps), emit.table(constants.reciprocals)
+    rescale, exps = Rescale(emit, constants.multiplier), emit.scratch(I32, length)
+    largest, total = _largest(emit, source, length, lowest).to(I32), emit.variable(emit.constant(I64, 0))
+    for start, lanes in emit.chunks(length, LANES):
+        below = (source + start).load(lanes).resized(LANES).to(I32) - largest.splat(LANES)
+        (exps + start).store((rescale(below) + highest).maximum(lowest).resized(lanes))
+    for index in emit.loop(length):
+        exp = _interpolate(curve, (exps + index).load().to(I64))
+        (exps + index).store(exp.to(I32))
+        total.value += exp
+
+    bits = _bit_length(total.value)
+    fraction = ((((total.value << 18) >> bits) + 1) >> 1) - 2**16
+    reciprocal = _interpolate(inverse, (fraction + lowest).clamp(lowest, highest))
+    for start, lanes in emit.chunks(length, LANES):
+        products = (exps + start).load(lanes).to(I64) * reciprocal.splat(lanes)
+        (target + start).store(
+            _rounding_shift_right(products, (bits - 1).splat(lanes)).minimum(highest).to(I16)
+        )
+
+
+def _interpolate(table: Pointer, code: Value) -> Value:
+    segment = table + ((code >> 7) + 256)
+    first, second = segment.load().to(I64), (segment + 1).load().to(I64)
+    return first + (((second - first) * (code & 127) + 64) >> 7)
+
+
+def _bit_length(value: Value) -> Value:
+    return (value.to(F64).view(I64) >> 52) - 1022
 
 
 def _high_multiply(left: Value, right: Value | int) -> Value:

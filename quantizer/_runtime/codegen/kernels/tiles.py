@@ -112,8 +112,8 @@ class Multiplication:
                     for k in range(unroll):
                         columns = [(weights + (k * vectors + v)).load(each) for v, each in enumerate(slots)]
                         columns = [column.to(product.staged) for column in columns]
-                        for row, values in zip(rows, totals, strict=True):
-                            inputs = product.word(row + k * product.group)
+                        for source, values in zip(rows, totals, strict=True):
+                            inputs = product.word(source + k * product.group)
                             values[:] = [
                                 product.add(t, inputs, c) for t, c in zip(values, columns, strict=True)
                             ]

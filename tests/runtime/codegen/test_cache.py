@@ -1,0 +1,60 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import quantizer
+from quantizer._runtime.codegen import backend, jit
+from quantizer._runtime.codegen.processors import Processor, host_processor
+from tests.support.judges import LiteRT
+from tests.support.net import Net
+
+
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    """Runs a model against LiteRT, and says how many kernels that had to compile."""
+    net = Net()
+    content, (sample,) = net.build(net.dense(net.conv(net.input(1, 4, 4, 3), 5), 2)), net.samples(1)
+    quantizer.Runtime(content)  # The launcher is compiled once for the process.
+    monkeypatch.setenv("QUANTIZER_CACHE_DIR", str(tmp_path / "cache"))
+    calls, compile_object = [], jit.compile_object
+    monkeypatch.setattr(
+        jit, "compile_object", lambda *arguments: calls.append(1) or compile_object(*arguments)
+    )
+
+    def run():
+        before = len(calls)
+        (actual,) = quantizer.Runtime(content).run(sample).values()
+        np.testing.assert_allclose(actual, LiteRT(content).raw(sample)[0], atol=1e-5)
+        return len(calls) - before
+
+    return run
+
+
+def test_code_is_compiled_once_for_each_cpu(compiled, monkeypatch):
+    assert [compiled(), compiled()] == [2, 0]
+    monkeypatch.setattr(backend, "host_processor", lambda: Processor(host_processor().triple, "generic"))
+    assert [compiled(), compiled()] == [2, 0]
+
+
+@pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "swapped"])
+def test_a_damaged_entry_only_costs_a_recompile(compiled, tmp_path, damage):
+    compiled()
+    first, second = (tmp_path / "cache").iterdir()
+    content = first.read_bytes()
+    flipped = content[:200] + bytes([content[200] ^ 1]) + content[201:]
+    first.write_bytes(
+        {"empty": b"", "truncated": content[:-9], "flipped": flipped, "swapped": second.read_bytes()}[damage]
+    )
+    assert [compiled(), compiled()] == [1, 0]
+
+
+def test_so_does_a_cache_that_cannot_be_written(compiled, tmp_path):
+    (tmp_path / "cache").write_text("a file in the way")
+    assert [compiled(), compiled()] == [2, 2]
+
+
+def test_concurrent_writers_leave_whole_entries(compiled, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: compiled(), range(4)))
+    assert (compiled(), len(list((tmp_path / "cache").iterdir()))) == (0, 2)
