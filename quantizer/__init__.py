@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from quantizer._errors import DataError, ModelError, OptionError, QuantizerError
 
 if _TYPE_CHECKING:
+    from quantizer._api.comparison import compare
     from quantizer._api.model import Model, load
     from quantizer._api.quantization import Result, quantize
     from quantizer._api.runtime import Runtime
+    from quantizer._reporting.comparison import Comparison
     from quantizer._reporting.report import Report
 
 __all__ = [
+    "Comparison",
     "DataError",
     "Model",
     "ModelError",
@@ -23,12 +26,15 @@ __all__ = [
     "Report",
     "Result",
     "Runtime",
+    "compare",
     "load",
     "quantize",
 ]
 
 # Loaded on first use, so that `quantize --help` does not wait for NumPy and LiteRT.
 _HOMES = {
+    "Comparison": "_reporting.comparison",
+    "compare": "_api.comparison",
     "Model": "_api.model",
     "load": "_api.model",
     "Result": "_api.quantization",

@@ -9,11 +9,14 @@ import quantizer
 
 
 def schemas() -> dict[str, str]:
-    schema = {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **TypeAdapter(quantizer.Report).json_schema(),
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return {
+        f"{kind.__name__.lower()}.schema.json": json.dumps(
+            dialect | TypeAdapter(kind).json_schema(), indent=2
+        )
+        + "\n"
+        for kind in (quantizer.Report, quantizer.Comparison)
     }
-    return {"report.schema.json": json.dumps(schema, indent=2) + "\n"}
 
 
 if __name__ == "__main__":

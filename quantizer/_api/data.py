@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from quantizer._data import Normalizer, Sample, SampleStream
 from quantizer._formats import input_normalizations
+from quantizer._formats.archive import class_names
 from quantizer._graph import EntryPoint, Model, entry_points
 from quantizer._text import counted
 
@@ -24,6 +25,7 @@ def open_samples(
     *,
     entries: Sequence[EntryPoint] | None = None,
     skip_nonfinite: bool = False,
+    with_labels: bool = False,
 ) -> SampleStream:
     entries, by_position = entries or entry_points(model), input_normalizations(model)
     main = [entry.inputs for entry in entries if entry.key == entry_points(model)[0].key]
@@ -31,7 +33,10 @@ def open_samples(
         port.tensor: by_position[at] for ports in main for at, port in enumerate(ports) if at in by_position
     }
     normalizer = Normalizer(mean, std, stated)
-    return SampleStream(source, entries, normalizer, limit, skip_nonfinite=skip_nonfinite)
+    classes = class_names(model.archive) if with_labels else None
+    return SampleStream(
+        source, entries, normalizer, limit, skip_nonfinite=skip_nonfinite, class_names=classes
+    )
 
 
 def with_progress(stream: SampleStream, title: str, *, shown: bool) -> Generator[Sample, None, None]:

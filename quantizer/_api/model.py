@@ -14,6 +14,7 @@ class Model:
 
     def __init__(self, content: bytes, path: Path | None = None) -> None:
         self._content = content
+        self._name = path.name if path else None
         self._sources = [path.absolute()] if path else []
         try:
             self._graphs = read_model(content)

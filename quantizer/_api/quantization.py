@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from quantizer import _graph
 from quantizer._api.data import open_samples, with_progress
-from quantizer._api.model import ModelSource, load
+from quantizer._api.model import Model, ModelSource, load
 from quantizer._api.optimization import evaluate_constant
 from quantizer._calibration import RANGE_METHODS, calibrate
-from quantizer._data import SampleStream
+from quantizer._data import Sample
 from quantizer._errors import DataError, ModelError, check_choice
-from quantizer._evaluation import SampleKeeper, measure_sqnr
-from quantizer._files import StrPath, write_atomically
+from quantizer._evaluation import Runner, SampleKeeper, measure_sqnr
+from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._formats import read_model, write_model
 from quantizer._numerics import DType
 from quantizer._ops.conversions import CONVERSIONS
@@ -34,7 +35,7 @@ from quantizer._planning import (
 )
 from quantizer._planning.precision import computes_in_float
 from quantizer._reporting import FallbackOperator, OutputFidelity, Report
-from quantizer._text import counted
+from quantizer._runtime.control import has_state
 
 POOR_SQNR_DB = 15.0
 
@@ -70,6 +71,7 @@ def quantize(
     mean: ArrayLike | None = None,
     std: ArrayLike | None = None,
     samples: int | None = None,
+    report: StrPath | None = None,
     progress: bool = False,
 ) -> Result:
     """Quantize a float model. The keywords mirror the flags of the `quantize` command.
@@ -103,6 +105,9 @@ def quantize(
         )
     stream = open_samples(loaded._graphs, calib, mean, std, samples, skip_nonfinite=True)
 
+    sources = [*loaded._sources, *stream.files]
+    if report:
+        check_destination(report, sources)
     graphs = loaded._editable()
     # The float model that we compare with must be one that LiteRT runs, and runs correctly.
     reference = write_model(graphs) if legalize(graphs) else loaded._content
@@ -111,7 +116,7 @@ def quantize(
     if was_sparse:  # XNNPACK refuses or misreads sparse weights that are also compressed.
         reference = write_model(graphs)
 
-    keeper = SampleKeeper(in_order=any(node.op == "ASSIGN_VARIABLE" for node in graphs.nodes()))
+    keeper = SampleKeeper(in_order=has_state(graphs))
     with closing(with_progress(stream, "Calibrating", shown=progress)) as feed:
         plan = Plan(settings, calibrate(graphs, keeper.watch(feed), ranges))
     cut_masks(graphs, plan)
@@ -121,13 +126,16 @@ def quantize(
     _verify(graphs, plan)
 
     content = write_model(graphs)
-    measured = measure_sqnr((loaded._graphs, reference), (read_model(content), content), keeper.samples)
+    # Both run in LiteRT, as most users will run them.
+    measured = measure_sqnr(
+        Runner(loaded._graphs, reference), Runner(read_model(content), content), keeper.samples
+    )
     outputs = [
         OutputFidelity(name=name, signature=key, sqnr_db=round(db, 2)) for (key, name), db in measured.items()
     ]
     types = {node: _type_of(node) for node in graphs.nodes()}
     counts = Counter(types.values())
-    report = Report(
+    summary = Report(
         scheme=scheme,
         ranges=ranges,
         samples=keeper.seen,
@@ -146,9 +154,11 @@ def quantize(
         checked_samples=sum(sample.count for sample in keeper.samples),
         outputs=outputs,
         repairs=plan.repairs,
-        warnings=[*_data_warnings(stream), *plan.warnings, *_fidelity_warnings(outputs)],
+        warnings=[*stream.warnings(), *plan.warnings, *_fidelity_warnings(outputs)],
     )
-    return Result(content, report, [*loaded._sources, *stream.files])
+    if report:
+        write_atomically(report, _page(loaded, content, keeper.samples, plan, summary).encode(), sources)
+    return Result(content, summary, sources)
 
 
 def _refuse_if_quantized(model: _graph.Model) -> None:
@@ -176,11 +186,21 @@ def _type_of(node: _graph.Node) -> str | None:
     return "int16" if DType.INT16 in types else "int8"
 
 
-def _data_warnings(stream: SampleStream) -> Iterable[str]:
-    for name, labels in stream.nonfinite.items():
-        listed = ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)
-        skipped = counted(len(labels), "sample")
-        yield f"skipped {skipped} in which input {name!r} holds NaN or infinity: {listed}"
+def _page(reference: Model, content: bytes, samples: list[Sample], plan: Plan, summary: Report) -> str:
+    from quantizer._api.comparison import ComparisonJob
+
+    reasons = {node.input(at).name: choice.reason for (node, at), choice in plan.reads.items()}
+    reasons |= {tensor.name: choice.reason for tensor, choice in plan.stored.items()}
+    reasons |= {node.name: reason for node, reason in plan.reasons.items()}
+    comparison = ComparisonJob(reference, [Model(content)], "litert").run(samples, reasons)
+    notes = ["These figures are from calibration samples, so they are a check and not an evaluation."]
+    warnings = [
+        *notes,
+        *comparison.warnings,
+        *summary.warnings,
+        *(f"repaired: {each}" for each in summary.repairs),
+    ]
+    return replace(comparison, normalization=summary.normalization, warnings=warnings).to_html()
 
 
 def _fidelity_warnings(outputs: Iterable[OutputFidelity]) -> Iterable[str]:

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-from quantizer._cli import graphs, quantize, running
+from quantizer._cli import compare, graphs, quantize, running
 from quantizer._cli.output import say_error
 from quantizer._errors import OptionError, QuantizerError
 
 COMMANDS = {
+    "compare": compare.command,
     "optimize": graphs.optimize,
     "inspect": graphs.inspect,
     "run": running.run,

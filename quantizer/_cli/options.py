@@ -56,8 +56,13 @@ data = _all(
     click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Use the first N samples only."),
 )
 
+where = choice(
+    "--device", "cpu reference litert", "Generated kernels, NumPy kernels, or LiteRT with XNNPACK."
+)
+report = click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page with every layer.")
+
 device = _all(
-    choice("--device", "cpu reference litert", "Generated kernels, NumPy kernels, or LiteRT with XNNPACK."),
+    where,
     click.option(
         "--threads", type=click.IntRange(min=1), default=1, metavar="N", help="Threads for one inference."
     ),

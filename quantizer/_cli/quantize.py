@@ -20,6 +20,7 @@ _IO_TYPES = "float32 int8 uint8 int16"
         help="A folder of images or arrays, or a .npy or .npz file.",
     ),
     click.option("-o", "--output", type=options.PATH, metavar="OUT", help="[default: MODEL.int8.tflite]"),
+    options.report,
     options.data,
     options.choice("--io-type", _IO_TYPES, "The type of the inputs and outputs."),
     options.choice("--input-type", _IO_TYPES, "For the inputs alone.", has_default=False),
@@ -42,6 +43,7 @@ Examples:
 
 \b
 Other actions, each with its own --help:
+  quantize compare FLOAT QUANTIZED   what was lost, where, and what to do
   quantize inspect MODEL             layers, types, marks and broken rules
   quantize optimize MODEL -o OUT     the float graph passes alone
   quantize run MODEL --data DATA     run a model on samples
@@ -56,6 +58,8 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     loaded = load(model)
     output = output or model.with_name(f"{model.stem}.{settings['scheme']}.tflite")
     check_destination(output, [model])  # Before the work, and not after it.
+    if settings["report"] and settings["report"].resolve() == output.resolve():
+        raise click.UsageError("--report and -o name the same file")
     result = quantize(loaded, calib, progress=True, **settings)
     result.save(output)
 

@@ -12,21 +12,37 @@ from quantizer._graph.interface import shape_fits
 from quantizer._numerics import Array, Shape
 
 
+def _is_labelled_pair(item: Any, ports: Sequence[Port]) -> bool:
+    """Inputs and labels, as training pipelines yield them."""
+    if not isinstance(item, tuple) or len(item) != 2:
+        return False
+    return isinstance(item[0], Mapping | tuple) or (len(ports) != 2 and _holds_arrays(item))
+
+
+def _holds_arrays(item: Sequence[Any]) -> bool:
+    """For a single input, a list of plain numbers is the array itself."""
+    return bool(item) and bool(getattr(item[0], "shape", ()))
+
+
 def bind(item: Any, ports: Sequence[Port]) -> list[Array]:
     """One array for each input, from a mapping by name, a sequence in input order, or a lone array."""
     if isinstance(item, Mapping):
         return [_as_array(item[name]) for name in _names_for(list(item), ports)]
-    if isinstance(item, list | tuple) and item:
-        # For a single input, a list of plain numbers is the array itself.
-        holds_arrays = isinstance(item[0], Mapping) or bool(getattr(item[0], "shape", ()))
-        is_nested = isinstance(item[0], Mapping | tuple)
-        if len(item) == len(ports) and (holds_arrays or len(ports) > 1) and not is_nested:
-            return [_as_array(part) for part in item]
-        if isinstance(item, tuple) and len(item) == 2 and (holds_arrays or is_nested):
-            return bind(item[0], ports)  # Inputs and labels, as training pipelines yield them.
+    if _is_labelled_pair(item, ports):
+        return bind(item[0], ports)
+    if isinstance(item, list | tuple) and len(item) == len(ports) and (len(ports) > 1 or _holds_arrays(item)):
+        return [_as_array(part) for part in item]
     if len(ports) != 1:
         raise DataError(f"the model has the inputs {_listed(ports)}: name one array after each")
     return [_as_array(item)]
+
+
+def labels_in(item: Any, ports: Sequence[Port]) -> Any:
+    """None if the item has none. `y` holds labels unless an input has that name."""
+    if isinstance(item, Mapping):
+        taken = _names_for(list(item), ports)
+        return next((item[name] for name in LABEL_NAMES if name in item and name not in taken), None)
+    return item[1] if _is_labelled_pair(item, ports) else None
 
 
 def _listed(ports: Sequence[Port]) -> str:

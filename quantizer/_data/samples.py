@@ -4,19 +4,21 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from quantizer._data.files import find_files, is_image, load_arrays
-from quantizer._data.fitting import bind, count_samples, fitted_shape
+from quantizer._data.fitting import bind, count_samples, fitted_shape, labels_in
 from quantizer._data.images import load_image
+from quantizer._data.labels import file_labels
 from quantizer._data.normalization import Normalizer
 from quantizer._errors import DataError, OptionError
 from quantizer._graph import EntryPoint
 from quantizer._numerics import Array
+from quantizer._text import counted
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Sample:
     arrays: list[Array]  # One for each input.
     is_batch: bool = False  # Of a fixed size above 1, filled with `count` samples and then repeats of them.
     count: int = 1
+    truths: tuple[Any, ...] = ()  # The label of each of them, if the data has labels.
+    pixels: Array | None = None  # Before normalization and with the channels last, if it is an image.
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,15 @@ class SampleStream:
         limit: int | None = None,
         *,
         skip_nonfinite: bool = False,
+        class_names: Sequence[str] | None = None,
     ) -> None:
+        """Labels are only read if there are `class_names`, which may be empty."""
         if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
             raise OptionError(f"samples must be a whole number of at least 1, not {limit!r}")
         self._entries, self.normalizer, self._limit = entries, normalizer, limit
         self._skip_nonfinite = skip_nonfinite
+        self._class_names = class_names
+        self._file_labels: dict[Path, int] = {}
         self._taken: Counter[EntryPoint] = Counter()
         self.files: list[Path] = []
         self.ignored_files = 0
@@ -90,6 +98,12 @@ class SampleStream:
             causes = [f"input {name!r} holds NaN or infinity in every sample" for name in self.nonfinite]
             raise DataError(causes[0] if len(causes) == 1 else "the data holds no usable samples")
 
+    def warnings(self) -> Iterator[str]:
+        for name, labels in self.nonfinite.items():
+            listed = ", ".join(labels[:10]) + ", ..." * (len(labels) > 10)
+            skipped = counted(len(labels), "sample")
+            yield f"skipped {skipped} in which input {name!r} holds NaN or infinity: {listed}"
+
     def _is_full(self, entry: EntryPoint) -> bool:
         return self._limit is not None and self._taken[entry] >= self._limit
 
@@ -97,6 +111,8 @@ class SampleStream:
         if isinstance(source, str | os.PathLike):
             self.files, self.ignored_files = find_files(Path(source), self._limit)
             self._record_count = len(self.files)
+            if self._class_names is not None and Path(source).is_dir():
+                self._file_labels = file_labels(Path(source), self.files, self._class_names)
             return (_Record(str(path), path, is_stack=True) for path in self.files)
         if isinstance(source, Mapping) or hasattr(source, "__array__"):
             self._record_count = 1
@@ -124,32 +140,42 @@ class SampleStream:
             except DataError as error:
                 errors.append(error)
                 continue
-            for label, arrays in rows:
+            for label, arrays, truths in rows:
                 if self._is_full(entry):
                     break
                 if sample := self._prepare(label, entry, arrays, channel_axis):
                     self._taken[entry] += 1
-                    yield sample
+                    yield replace(sample, truths=truths, pixels=_as_image(arrays, channel_axis))
         if len(errors) == len(entries):
             raise errors[0]
 
     def _rows(
         self, record: _Record, content: Any, entry: EntryPoint
-    ) -> tuple[Iterable[tuple[str, list[Array]]], int | None]:
-        """Each sample's label and raw arrays, and for an image the axis of its channels."""
+    ) -> tuple[Iterable[tuple[str, list[Array], tuple[Any, ...]]], int | None]:
+        """Each sample's origin, raw arrays and label, and for an image the axis of its channels."""
+        is_labelled = isinstance(record.content, Path) and record.content in self._file_labels
+        of_file = (self._file_labels[record.content],) if is_labelled else ()
         if isinstance(content, Path):
             if len(entry.inputs) != 1:
                 raise DataError(
                     f"an image cannot feed a model with {len(entry.inputs)} inputs: use an .npz file"
                 )
             pixels, channel_axis = load_image(content, entry.inputs[0])
-            return [(record.label, [pixels])], channel_axis
+            return [(record.label, [pixels], of_file)], channel_axis
         arrays = bind(content, entry.inputs)
         count = self._sample_count = count_samples(arrays, entry.inputs, prefer_stack=record.is_stack)
+        given = None if self._class_names is None else labels_in(content, entry.inputs)
         if count is None:
-            return [(record.label, arrays)], None
+            return [(record.label, arrays, of_file if given is None else (given,))], None
+        if given is not None and _length(given) != count:
+            raise DataError(f"it has {count} samples, but not as many labels")
         return (
-            (f"sample {row} of {record.label}", [array[row] for array in arrays]) for row in range(count)
+            (
+                f"sample {row} of {record.label}",
+                [a[row] for a in arrays],
+                of_file if given is None else (given[row],),
+            )
+            for row in range(count)
         ), None
 
     def _prepare(
@@ -171,6 +197,21 @@ class SampleStream:
                 return None
             arrays.append(np.array(ready, order="C"))  # A copy, since generators may reuse their buffer.
         return Sample(label, entry, arrays)
+
+
+def _length(labels: Any) -> int | None:
+    try:
+        return len(labels)
+    except TypeError:
+        return None
+
+
+def _as_image(arrays: list[Array], channel_axis: int | None) -> Array | None:
+    if channel_axis is not None:
+        return np.moveaxis(arrays[0], channel_axis, -1)
+    first = arrays[0] if arrays else np.zeros(0)
+    first = first[0] if first.ndim == 4 and len(first) == 1 else first
+    return np.array(first) if first.ndim == 3 and first.shape[-1] in (1, 3) else None
 
 
 def _lacking_batch(sample: Sample) -> list[int]:
@@ -196,6 +237,6 @@ def _as_batch(samples: list[Sample]) -> Sample:
     if size == 1:
         return first
     stacks = [np.concatenate(column) for column in zip(*(sample.arrays for sample in samples), strict=True)]
-    return Sample(
-        first.label, first.entry, [np.resize(s, (size, *s.shape[1:])) for s in stacks], True, len(samples)
-    )
+    arrays = [np.resize(stack, (size, *stack.shape[1:])) for stack in stacks]
+    truths = tuple(truth for sample in samples for truth in sample.truths)
+    return replace(first, arrays=arrays, is_batch=True, count=len(samples), truths=truths)

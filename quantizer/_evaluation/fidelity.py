@@ -1,19 +1,14 @@
 """The signal-to-quantization-noise ratio of each output, on a few of the calibration samples."""
 
-import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from quantizer._data import Sample
-from quantizer._graph import EntryPoint, Model, Tensor, entry_points
-from quantizer._numerics import Array, DType
-from quantizer._runtime import LiteRTEngine
+from quantizer._evaluation.errors import Energy
+from quantizer._evaluation.runner import Runner
+from quantizer._graph import EntryPoint, entry_points
 
-MAX_SQNR_DB = 200.0  # Stands for "no difference", since JSON has no infinity.
-_KEPT_SAMPLES = 32
 _KEPT_BYTES = 2**27
 
 
@@ -23,8 +18,8 @@ class SampleKeeper:
     It picks by content, so that the order does not matter. A model with state gets the first few.
     """
 
-    def __init__(self, *, in_order: bool) -> None:
-        self._in_order = in_order
+    def __init__(self, *, in_order: bool, limit: int = 32) -> None:
+        self._in_order, self._limit = in_order, limit
         self._kept: dict[EntryPoint, list[tuple[int, Sample]]] = defaultdict(list)
         self.seen = 0
 
@@ -35,7 +30,7 @@ class SampleKeeper:
             kept.append((self.seen if self._in_order else _checksum(sample), sample))
             kept.sort(key=lambda pair: pair[0])
             size = sum(array.nbytes for array in sample.arrays)
-            del kept[max(min(_KEPT_SAMPLES, _KEPT_BYTES // max(size, 1)), 1) :]
+            del kept[max(min(self._limit, _KEPT_BYTES // max(size, 1)), 1) :]
             yield sample
 
     @property
@@ -52,59 +47,15 @@ def _checksum(sample: Sample) -> int:
 
 
 def measure_sqnr(
-    reference: tuple[Model, bytes], candidate: tuple[Model, bytes], samples: Iterable[Sample]
+    reference: Runner, candidate: Runner, samples: Iterable[Sample]
 ) -> dict[tuple[str | None, str], float]:
-    """In dB, by signature and output name. Both files run in LiteRT, as most users will run them."""
-    expected, actual = _Runner(*reference), _Runner(*candidate)
-    sums: dict[tuple[str | None, str], Array] = {
-        (entry.key, port.name): np.zeros(2) for entry in entry_points(reference[0]) for port in entry.outputs
-    }
-    measured = set()
+    """In dB, by signature and output name."""
+    energies: dict[tuple[str | None, str], Energy] = defaultdict(Energy)
     for sample in samples:
         for port, wanted, got in zip(
-            sample.entry.outputs, expected.run(sample), actual.run(sample), strict=True
+            sample.entry.outputs, reference.run(sample), candidate.run(sample), strict=True
         ):
             if wanted.dtype.kind == "f":
-                sums[sample.entry.key, port.name] += _energies(wanted, got)
-                measured.add((sample.entry.key, port.name))
-    return {key: _decibels(*energies) for key, energies in sums.items() if key in measured}
-
-
-def _energies(wanted: Array, got: Array) -> tuple[float, float]:
-    """Of signal and noise. A result of the wrong shape, or one that is not finite, counts as missing."""
-    usable = np.isfinite(wanted)
-    signal = wanted[usable].astype(np.float64)
-    result = got[usable] if got.shape == wanted.shape else np.zeros_like(signal)
-    noise = np.where(np.isfinite(result), signal - result, signal)
-    return float(signal @ signal), float(noise @ noise)
-
-
-def _decibels(signal: float, noise: float) -> float:
-    if noise == 0 or signal == 0:
-        return MAX_SQNR_DB if noise == 0 else -MAX_SQNR_DB
-    return min(10 * math.log10(signal / noise), MAX_SQNR_DB)
-
-
-class _Runner:
-    """Real values in and out, whatever the types of the interface."""
-
-    def __init__(self, model: Model, content: bytes) -> None:
-        self._engine = LiteRTEngine(model, content)
-        self._entries = {entry.key: entry for entry in entry_points(model)}
-
-    def run(self, sample: Sample) -> list[Array]:
-        entry = self._entries[sample.entry.key]
-        inputs = [
-            _encoded(array, port.tensor) for array, port in zip(sample.arrays, entry.inputs, strict=True)
-        ]
-        outputs = zip(self._engine.runner(entry)(inputs), entry.outputs, strict=True)
-        return [
-            port.tensor.params.dequantize(array) if port.tensor.is_quantized else array
-            for array, port in outputs
-        ]
-
-
-def _encoded(array: Array, tensor: Tensor) -> Array:
-    return (
-        tensor.params.quantize(array) if tensor.is_quantized and array.dtype == DType.FLOAT32.numpy else array
-    )
+                energies[sample.entry.key, port.name].add(wanted, got)
+    keys = [(entry.key, port.name) for entry in entry_points(reference.model) for port in entry.outputs]
+    return {key: energies[key].sqnr_db for key in keys if key in energies}

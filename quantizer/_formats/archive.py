@@ -27,6 +27,19 @@ def append_archive(content: bytes, archive: bytes) -> bytes:
     return _copy_members(archive, onto=content) if archive else content
 
 
+def class_names(archive: bytes) -> list[str]:
+    """The lines of the first file of labels, if there is one."""
+    if not archive:
+        return []
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        names = [name for name in files.namelist() if "label" in name.lower()]
+        return (
+            [line.strip() for line in files.read(names[0]).decode("utf-8-sig", "replace").splitlines()]
+            if names
+            else []
+        )
+
+
 def _copy_members(source: bytes, onto: bytes) -> bytes:
     """An archive's offsets count from the start of its file, so it cannot be moved as bytes."""
     output = io.BytesIO(onto)

@@ -177,7 +177,7 @@ OPERATORS = [
         lambda node: lambda values, order: values.transpose(order.tolist()),
         propagates_backward=True,
     ),
-    Operator("PAD", Constraint.TIED, PAD_VERSIONS, pad_kernel),
+    Operator("PAD", Constraint.TIED, PAD_VERSIONS, pad_kernel, data=(0, 2)),
     Operator("MIRROR_PAD", Constraint.TIED, Versions(2, 3, runtimes={2: "2.3.0", 3: "2.12.0"}), _mirror_pad),
     Operator("TILE", Constraint.TIED, Versions(3, runtimes={3: "2.8.0"}), lambda node: _tile),
     Operator("REVERSE_V2", Constraint.TIED, Versions(3, 3, runtimes={3: "2.5.0"}), lambda node: _reverse),

@@ -29,6 +29,14 @@ def _set_activation(node: Node, activation: int) -> None:
         node.version = max(node.version or 1, definition_of(node).version_for(node))
 
 
+def _hand_back_name(graph: Graph, source: Tensor, result: Tensor) -> None:
+    """The layer now computes what `result` held. A name must keep standing for the same values."""
+    if result in graph.outputs:
+        source.name = f"{result.name}/fused"
+    else:
+        source.name, result.name = result.name, f"{result.name}/reshaped"
+
+
 def fuse_activations(graph: Graph) -> bool:
     """CONV_2D -> RELU    =>    CONV_2D(relu)"""
     changed = False
@@ -39,6 +47,7 @@ def fuse_activations(graph: Graph) -> bool:
             if layer.marks:  # Part of a dequantization, which must stay recognizable.
                 continue
             _set_activation(layer, Activation[node.op])
+            _hand_back_name(graph, node.input(0), node.output)
             changed |= bypass(graph, node, node.input(0))
     return changed
 
@@ -66,6 +75,7 @@ def fuse_constant_arithmetic(graph: Graph, shared: Container[Buffer]) -> bool:
             ):
                 continue
             _set_activation(layer, node.options.get("fused_activation_function", 0))
+            _hand_back_name(graph, source, node.output)
             if adds_axes and dimensions is not None:
                 replace_node(graph, node, reshape_node(source, node.output, dimensions))
             else:

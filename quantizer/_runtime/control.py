@@ -25,6 +25,10 @@ def obstacle_to_stepping(model: Model) -> str:
     return ""
 
 
+def has_state(model: Model) -> bool:
+    return any(node.op == "ASSIGN_VARIABLE" for node in model.nodes())
+
+
 class ControlBackend:
     name = "control"
     returns_copies = False

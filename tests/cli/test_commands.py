@@ -212,3 +212,48 @@ def test_inspect_shows_layers_marks_and_broken_rules_and_names_stay_text(cli, qu
     assert layers["DEQUANTIZE"]["marks"] == ["dequantization", "no-fold"]
     assert [layers["DEQUANTIZE"]["inputs"][0][key] for key in ("bytes", "marks")] == [32, ["keep-precision"]]
     assert layers["RSQRT"]["marks"] == ["sensitive"]
+
+
+def test_compare_answers_in_one_screen_and_in_json(cli, model, quantized, tmp_path):
+    arguments = "compare", model, quantized, model, "--data", EXAMPLE / "eval"
+    status, out, _ = cli(*arguments, "--report", tmp_path / "r.html")
+    assert (status, "noise" in out, "small.tflite" in (tmp_path / "r.html").read_text("utf-8")) == (
+        0,
+        True,
+        True,
+    )
+    assert max(len(line) for line in out.splitlines() if not line.startswith("Wrote")) <= 100
+
+    result = json.loads(cli(*arguments, "--json", "--device", "litert")[1])
+    jsonschema.validate(result, json.loads((ROOT / "schema" / "comparison.schema.json").read_text()))
+    images, labels = digits()
+    choices = np.array([LiteRT(model.read_bytes()).raw([image])[0].argmax() for image in images])
+    itself = result["models"][1]
+    assert (itself["top1"], itself["agreement"], itself["outputs"][0]["sqnr_db"]) == (
+        100 * np.mean(choices == labels),
+        100,
+        200,
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("--min-sqnr 20 --max-drop 5", 0), ("--min-sqnr 90", 3), ("--max-drop -5", 3), ("--min-sqnr nan", 3)],
+)
+def test_the_gate(cli, model, quantized, flags, expected):
+    status, out, err = cli(
+        "compare", model, quantized, "--data", EXAMPLE / "eval", "--no-layers", "--json", *flags.split()
+    )
+    assert (status, "goal missed" in err, len(json.loads(out)["models"])) == (expected, expected == 3, 1)
+
+
+def test_a_gate_on_the_drop_cannot_pass_without_labels(cli, model, quantized):
+    status, _, err = cli("compare", model, quantized, "--data", EXAMPLE / "eval" / "3", "--max-drop", 5)
+    assert (status, "needs labels" in err) == (1, True)
+
+
+def test_the_default_action_writes_a_report_with_its_reasons(cli, model, tmp_path):
+    assert cli(model, "--calib", EXAMPLE / "data", "--report", tmp_path / "r.html")[0] == 0
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert all(words in page for words in ("its calibrated range", "from RESHAPE", "data:image/png"))
+    assert cli(model, "--calib", EXAMPLE / "data", "--report", model)[0] == 1

@@ -71,3 +71,8 @@ def test_no_value_is_folded_into_a_compressed_weight(net, x, form):
     (stored,) = [tensor for tensor in parsed.tensors if tensor.shape == (4, 4) and tensor.data]
     assert "MUL" in parsed.names
     np.testing.assert_array_equal(stored.value, values)
+
+
+def test_the_fused_layer_takes_the_name_of_the_value_that_it_now_computes(net, x):
+    result = net.op("TANH", net.op("RELU", net.op("MUL", net.conv(x, 4, name="raw"), 2.0), name="active"))
+    assert optimized(net, result).one("CONV_2D").output.name == "active"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from quantizer._runtime.schedule.moves import Copy
 from quantizer._runtime.schedule.support import Kind, kind_of
 
 CACHE_LINE = 64
+_TOLERATED_EXCESS = 1.05
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -38,20 +39,34 @@ def aligned_copy(values: Array, dtype: type | None = None) -> Array:
 class Arena:
     offsets: dict[Tensor, int]
     size: int
-    live_peak: int  # The most bytes of tensors that are needed at one time. No plan can go below it.
+    live_peak: int  # The most bytes of tensors that are needed at one time.
 
 
 def plan_arena(region: Region, groups: list[Group], shapes: Mapping[Tensor, Shape]) -> Arena:
     """Also drops from the groups each copy that placing one tensor inside another makes needless."""
     sizes = {tensor: math.prod(shape) * tensor.dtype.numpy.itemsize for tensor, shape in shapes.items()}
-    nesting = _Nesting(sizes)
     for group in groups:
         if group.head and kind_of(group.head) is Kind.RESHAPE:
             group.copies = [
                 Copy(group.head.input(0), group.head.output, 0, 0, math.prod(shapes[group.head.output]), [])
             ]
-        group.copies = [copy for copy in group.copies if not nesting.absorbs(copy)]
 
+    def planned(nests_parts: bool) -> tuple[Arena, list[list[Copy]]]:
+        nesting = _Nesting(sizes, nests_parts)
+        copies = [[copy for copy in group.copies if not nesting.absorbs(copy)] for group in groups]
+        return _lay_out(region, groups, sizes, nesting), copies
+
+    # A part keeps its whole alive. Where that costs memory, it is copied after all.
+    plain, nested = planned(nests_parts=False), planned(nests_parts=True)
+    arena, copies = (
+        nested if nested[0].size <= max(plain[0].size, plain[0].live_peak * _TOLERATED_EXCESS) else plain
+    )
+    for group, kept in zip(groups, copies, strict=True):
+        group.copies = kept
+    return replace(arena, live_peak=plain[0].live_peak)
+
+
+def _lay_out(region: Region, groups: list[Group], sizes: Mapping[Tensor, int], nesting: "_Nesting") -> Arena:
     used: list[tuple[Tensor, int]] = [(tensor, 0) for tensor in region.inputs]
     for time, group in enumerate(groups):
         written = (
@@ -101,8 +116,8 @@ def _first_fit(
 class _Nesting:
     """Tensors that are a stretch of another: a reshape, a contiguous slice, a part of a concatenation."""
 
-    def __init__(self, sizes: Mapping[Tensor, int]) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: Mapping[Tensor, int], nests_parts: bool) -> None:
+        self._sizes, self._nests_parts = sizes, nests_parts
         self._parents: dict[Tensor, tuple[Tensor, int]] = {}
 
     def place(self, tensor: Tensor) -> tuple[Tensor, int]:
@@ -114,6 +129,8 @@ class _Nesting:
 
     def absorbs(self, copy: Copy) -> bool:
         if copy.source is None or copy.loops or is_static(copy.source):
+            return False
+        if not self._nests_parts and self._sizes[copy.source] != self._sizes[copy.target]:
             return False
         width = copy.target.dtype.numpy.itemsize
         if copy.run * width == self._sizes[copy.target]:

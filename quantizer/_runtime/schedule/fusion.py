@@ -24,6 +24,8 @@ from quantizer._runtime.schedule.moves import Matrices, element_numbers, plan_co
 from quantizer._runtime.schedule.support import Kind, kind_of
 
 POINTER_BUDGET = 10  # Tensors that one loop reads or writes. More would not stay in registers.
+_LONGEST_LOOP = 64  # Beyond this, LLVM takes more than twice as long for twice the operators.
+_TOLERATED_REPEATS = 20_000  # Elements. A kernel of its own costs about as much.
 
 
 def fuse_nodes(
@@ -31,6 +33,12 @@ def fuse_nodes(
 ) -> list[Group]:
     """In an order in which they can run."""
     return _Fuser(nodes, shapes, outputs, enabled).run()
+
+
+def _repeated_work(group: Group, shape: Shape) -> int:
+    """A loop computes every member at each of its positions. One value for a row is computed once."""
+    is_row_scalar = group.shape[-1:] in ((), (1,))
+    return (math.prod(shape[:-1] if is_row_scalar else shape) - math.prod(group.shape)) * len(group.loop)
 
 
 class _Fuser:
@@ -139,6 +147,10 @@ class _Fuser:
             for node in merged.loop
         ):
             return "has rows of another length"
+        if len(merged.loop) > _LONGEST_LOOP:
+            return f"would make a loop of more than {_LONGEST_LOOP} operators"
+        if _repeated_work(group, merged.shape) + _repeated_work(other, merged.shape) > _TOLERATED_REPEATS:
+            return "would have a small result computed over and over"
         looped = {tensor for node in merged.loop for tensor in node.outputs}
         feeds_head = any(
             not looped.isdisjoint(node.present_inputs) for node in merged.nodes if node not in merged.loop
@@ -184,7 +196,7 @@ class _Fuser:
 
     def _fold_pad(self, group: Group, node: Node) -> None:
         pad = self._producers.get(node.input(0))
-        if not pad or pad.op != "PAD" or not self._sole_reader(pad.output):
+        if not pad or pad.op != "PAD" or pad.optional_input(2) or not self._sole_reader(pad.output):
             return
         if pad.input(0).qparams == pad.output.qparams and not static_value(pad.input(1))[[0, 3]].any():
             group.pad = pad

@@ -1,5 +1,6 @@
 """Operators that run as a few simpler ones. This only changes the plan, never the model."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array, DType, QParams, Shape
-from quantizer._ops.weighted import conv_window
-from quantizer._runtime.constants import static_value
+from quantizer._ops.weighted import conv_window, matmul_factor
+from quantizer._runtime.constants import is_static, static_value
 from quantizer._runtime.reference import blamed_on
 
 _VALID = 1
@@ -22,9 +23,22 @@ def lower(node: Node, shapes: dict[Tensor, Shape]) -> list[Node]:
             return _Lowering(node, shapes).transposed_convolution()
         if node.op == "DEPTHWISE_CONV_2D" and shapes[node.input(0)][3] != shapes[node.output][3]:
             return _Lowering(node, shapes).depth_multiplier()
+        if node.op == "BATCH_MATMUL" and _is_layer(node, shapes):
+            return _Lowering(node, shapes).constant_matmul()
         if node.op == "RESIZE_BILINEAR":
             return _Lowering(node, shapes).resize()
     return [node]
+
+
+def _is_layer(matmul: Node, shapes: dict[Tensor, Shape]) -> bool:
+    """Whether it multiplies by one constant matrix, and rounds just as a convolution would."""
+    source, weights, target = matmul.input(0), matmul.input(1), matmul.output
+    if not is_static(weights) or math.prod(shapes[weights][:-2]) > 1 or matmul.options.get("adj_x"):
+        return False
+    if target.dtype is not DType.INT8:
+        return target.dtype is DType.FLOAT32
+    factor = source.params.scale * weights.params.scale / target.params.scale
+    return weights.params.zero_point == 0 and matmul_factor(matmul)[0] == factor
 
 
 def origin_of(node: Node) -> Node:
@@ -62,6 +76,26 @@ class _Lowering:
         return [
             self._move(node.input(0), repeated, lambda values: values.repeat(channels // shape[3], axis=3)),
             self._node(node.op, (repeated, *node.inputs[1:]), node.output, **node.options),
+        ]
+
+    def constant_matmul(self) -> list[Node]:
+        """Its weights are then packed once, and all matrices of the batch share them.
+
+        BATCH_MATMUL(constant)    =>    RESHAPE -> 1x1 CONV_2D -> RESHAPE
+        """
+        node, source, weights = self._origin, self._origin.input(0), self._origin.input(1)
+        matrix = static_value(weights).reshape(self._shapes[weights][-2:])
+        channels, depth = (matrix := matrix if node.options.get("adj_y") else matrix.T).shape
+        shape = self._shapes[node.output]
+        rows, product = (
+            self._like(tensor, (1, 1, math.prod(shape[:-1]), size))
+            for tensor, size in ((source, depth), (node.output, channels))
+        )
+        filters = self._constant(matrix.reshape(channels, 1, 1, depth), weights.dtype, weights.qparams)
+        return [
+            self._node("RESHAPE", (source,), rows, new_shape=rows.shape),
+            self._node("CONV_2D", (rows, filters), product, padding=_VALID, stride_h=1, stride_w=1),
+            self._node("RESHAPE", (product,), node.output, new_shape=shape),
         ]
 
     def resize(self) -> list[Node]:

@@ -96,6 +96,8 @@ def _check(node: Node, kind: Kind) -> None:
     _require(all(dtype.bits >= 8 and dtype.numpy.kind in "biuf" for dtype in types), no_kernel)
     _require(fused_activation(node) is not None, "its fused activation is not a clamp")
     if kind is Kind.ELEMENTWISE:
+        count = 3 if node.op.startswith("SELECT") else 1 if node.op in UNARY | _CONVERSIONS else 2
+        _require(len(node.inputs) == count and len(node.outputs) == 1, "it has the wrong number of operands")
         _require(_has_elementwise_kernel(node, types), no_kernel)
         return
     _require(len(types) == 1, no_kernel)

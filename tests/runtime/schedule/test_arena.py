@@ -40,3 +40,13 @@ def test_a_long_chain_needs_the_memory_of_two_tensors():
         x = net.dense(x, 16)
     (plan,) = schedules(net.build(x))
     assert plan.arena.size == plan.arena.live_peak == 2 * 16 * 16 * 4
+
+
+def test_small_slices_do_not_keep_their_sources_alive():
+    net = Net()
+    x, firsts = net.input(64, 16), []
+    for _ in range(8):
+        x = net.dense(x, 16)
+        firsts.append(net.op("SLICE", x, [0, 0], [1, 16]))
+    (plan,) = schedules(net.build(net.concat(*firsts)))
+    assert plan.arena.size <= 1.1 * 2 * 64 * 16 * 4

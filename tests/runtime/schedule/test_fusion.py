@@ -165,3 +165,27 @@ def test_random_graphs_fused_and_unfused(seed):
         codes = quantizer.quantize(content, samples, fallback=("none", "int16")[seed % 2]).to_bytes()
         for fuse in (True, False):
             assert_agrees(codes, samples[:2], exact=True, fuse=fuse)
+
+
+def test_a_small_result_is_not_computed_over_and_over(net):
+    gate = net.op("TANH", net.op("LOGISTIC", net.input(1, 64)))
+    (first, reason), (second, _) = in_float(net, net.op("MUL", net.input(2000, 64), gate))
+    assert (first, second, "over and over" in reason) == ("LOGISTIC TANH", "MUL", True)
+
+
+def test_a_pad_with_a_value_of_its_own_is_not_folded(net):
+    padded = net.op("PAD", net.input(1, 4, 4, 2), [[0, 0], [1, 1], [1, 1], [0, 0]], 0.5)
+    assert in_both_types(net, net.conv(padded, 3, padding=VALID)) == ["PAD", "CONV_2D"]
+
+
+@pytest.mark.parametrize("is_adjoint", [False, True])
+def test_a_product_with_a_constant_matrix_runs_as_a_layer(net, is_adjoint):
+    weights = net.random(1, *((7, 20) if is_adjoint else (20, 7)))
+    model = net.build(net.op("TANH", net.op("BATCH_MATMUL", net.input(3, 5, 20), weights, adjY=is_adjoint)))
+    assert_agrees(model, net.samples(2), exact=False)
+    assert_agrees(quantizer.quantize(model, net.samples()).to_bytes(), net.samples(2), exact=True)
+    assert [operators for operators, _ in groups(model)] == ["RESHAPE", "CONV_2D RESHAPE TANH"]
+
+
+def test_a_row_that_is_all_masked_with_infinity_stays_finite(net):
+    in_float(net, net.softmax(net.op("ADD", net.input(2, 4), [[0.0], [-np.inf]])))

@@ -7,6 +7,7 @@ from quantizer._graph import Node
 from quantizer._ops.integer import fused_activation
 from quantizer._runtime.codegen.ir import F32, I8, I32, Value
 
+_LARGEST = (2 - 2**-23) * 2.0**127
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
 
 
@@ -116,4 +117,7 @@ def compute(node: Node, *operands: Value) -> Value:
         return _BINARY["PRELU"](operands[0], operands[0].like(node.options.get("alpha", 0.0)))
     activation = fused_activation(node)
     assert activation is not None
-    return _BINARY[node.op](*operands).clamp(*activation.bounds)
+    # LiteRT never lets these overflow, which keeps a row that is all masked with -inf from becoming NaN.
+    limit = _LARGEST if node.op in ("ADD", "SUB", "MUL", "DIV") else math.inf
+    bounds = max(activation.bounds.low, -limit), min(activation.bounds.high, limit)
+    return _BINARY[node.op](*operands).clamp(*bounds)

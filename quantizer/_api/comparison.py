@@ -1,0 +1,220 @@
+"""Comparing quantized models with their float model."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from quantizer._api.data import open_samples, with_progress
+from quantizer._api.model import Model, ModelSource, load
+from quantizer._data import Sample
+from quantizer._errors import OptionError, check_choice
+from quantizer._evaluation import Runner, SampleKeeper
+from quantizer._evaluation.advice import advise
+from quantizer._evaluation.layers import analyse_layers
+from quantizer._evaluation.outputs import Tally
+from quantizer._evaluation.preprocessing import check_float_model
+from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
+from quantizer._formats import write_model
+from quantizer._graph import entry_points
+from quantizer._numerics import Array
+from quantizer._passes import legalize, mark_dequantization
+from quantizer._planning import verify
+from quantizer._reporting.comparison import Comparison
+from quantizer._reporting.html import thumbnail
+from quantizer._runtime import DEVICES
+from quantizer._runtime.control import has_state, obstacle_to_stepping
+
+Metric = Callable[[list[dict[str, Array]], list[Any]], float]
+
+_SAMPLES_IN_FLIGHT = 4
+_SAMPLES_KEPT = 64
+
+
+def compare(
+    float_model: ModelSource,
+    quantized_model: ModelSource | Sequence[ModelSource],
+    data: Any,
+    *,
+    device: str = "cpu",
+    mean: ArrayLike | None = None,
+    std: ArrayLike | None = None,
+    samples: int | None = None,
+    label_offset: int = 0,
+    metric: Metric | None = None,
+    layers: bool = True,
+    progress: bool = False,
+) -> Comparison:
+    """Compare one or several quantized models, from any tool, with their float model.
+
+    `data` takes the same forms as `calib`, and is streamed. `metric(outputs, labels)` is called once
+    for each model, with a dictionary of real values and a label for each sample; only then are all
+    outputs kept. `layers=False` leaves out the search for where the loss arises.
+    """
+    check_choice("device", device, DEVICES)
+    sources = quantized_model if isinstance(quantized_model, list | tuple) else [quantized_model]
+    if not sources:
+        raise OptionError("compare needs at least one quantized model")
+    reference, candidates = load(float_model), [load(source) for source in sources]  # type: ignore[arg-type]
+    stream = open_samples(reference._graphs, data, mean, std, samples, skip_nonfinite=True, with_labels=True)
+    job = ComparisonJob(reference, candidates, device, label_offset, metric, layers)
+    with closing(with_progress(stream, "Comparing", shown=progress)) as feed:
+        result = job.run(feed)
+    return replace(
+        result, normalization=stream.normalizer.used, warnings=[*result.warnings, *stream.warnings()]
+    )
+
+
+@dataclass(frozen=True)
+class ComparisonJob:
+    reference: Model
+    candidates: Sequence[Model]
+    device: str
+    label_offset: int = 0
+    metric: Metric | None = None
+    layers: bool = True
+
+    def run(self, samples: Iterable[Sample], reasons: Mapping[str, str] | None = None) -> Comparison:
+        """`reasons` are those of the plan, by tensor name, if we made the file ourselves."""
+        graphs = self.reference._editable()
+        content = write_model(graphs) if legalize(graphs) else self.reference._content
+        mark_dequantization(graphs)
+        runners = [Runner(graphs, content, self.device)]
+        runners += [Runner(each._editable(), each._content, self.device) for each in self.candidates]
+        tallies = [Tally(self.label_offset) for _ in runners]
+        keeper = SampleKeeper(in_order=has_state(graphs), limit=_SAMPLES_KEPT)
+        all_outputs: list[list[dict[str, Array]]] = [[] for _ in runners]
+        labels = []
+        for sample, results in _run_side_by_side(runners, keeper.watch(samples)):
+            for tally, outputs, kept in zip(tallies, results, all_outputs, strict=True):
+                tally.add(sample, results[0], outputs)
+                if self.metric:
+                    kept += _by_sample(sample, outputs)
+            labels += (list(sample.truths) or [None] * sample.count) if self.metric else []
+
+        kept_samples = keeper.samples
+        figures = [
+            {
+                "name": model._name or default,
+                "bytes": len(model._content),
+                "latency_ms": runner.latency_ms(kept_samples[0]),
+                "metric": float(self.metric(outputs, labels)) if self.metric else None,
+                **tally.accuracy(),
+            }
+            for model, default, runner, tally, outputs in zip(
+                [self.reference, *self.candidates],
+                self._default_names(),
+                runners,
+                tallies,
+                all_outputs,
+                strict=True,
+            )
+        ]
+        obstacle = (
+            "the model keeps state between samples" if has_state(graphs) else obstacle_to_stepping(graphs)
+        )
+        warnings = list(self._float_warnings(runners[0], tallies[0], kept_samples))
+        warnings += [f"Layers were not analysed, since {obstacle}."] if obstacle and self.layers else []
+        subset = (
+            [s for s in kept_samples if s.entry is kept_samples[0].entry]
+            if self.layers and not obstacle
+            else []
+        )
+        return Comparison(
+            device=self.device,
+            samples=keeper.seen,
+            normalization=[],
+            warnings=warnings,
+            float_model=ModelFigures(**figures[0]),
+            models=[
+                _quantized_figures(own, runners[0], runner, tally, subset, reasons or {})
+                for own, runner, tally in zip(figures[1:], runners[1:], tallies[1:], strict=True)
+            ],
+        )
+
+    def _default_names(self) -> list[str]:
+        count = len(self.candidates)
+        return ["float", *(f"quantized {at + 1}" if count > 1 else "quantized" for at in range(count))]
+
+    def _float_warnings(self, runner: Runner, tally: Tally, samples: Sequence[Sample]) -> Iterator[str]:
+        if tally.stray_label is not None:
+            yield (
+                f"The labels were not used: there is a label {tally.stray_label}, and the first output has "
+                f"{tally.classes} classes. If they are counted differently, give --label-offset."
+            )
+        elif accuracy := tally.accuracy():
+            yield from filter(
+                None, [check_float_model(runner, samples, accuracy["top1"], tally.classes, self.label_offset)]
+            )
+
+
+def _quantized_figures(
+    own: dict[str, Any],
+    reference: Runner,
+    runner: Runner,
+    tally: Tally,
+    subset: list[Sample],
+    reasons: Mapping[str, str],
+) -> QuantizedFigures:
+    mark_dequantization(runner.model)
+    found: dict[str, Any] = {}
+    if subset:
+        graph = next(
+            entry.graph for entry in entry_points(reference.model) if entry.key == subset[0].entry.key
+        )
+        analysis = analyse_layers(graph, runner, subset, reasons)
+        found = {
+            "layers": analysis.layers,
+            "unmatched": analysis.unmatched,
+            "layer_samples": analysis.samples,
+        }
+    outputs = tally.outputs
+    return QuantizedFigures(
+        outputs=outputs,
+        worst_samples=[
+            WorstSample(label=s.label, sqnr_db=round(db, 2), thumbnail=thumbnail(s.pixels))
+            for db, s in tally.worst
+        ],
+        advice=advise(
+            reference.model,
+            runner.model,
+            outputs,
+            found.get("layers", []),
+            list(map(str, verify(runner.model))),
+        ),
+        **own,
+        **tally.against_float(),
+        **found,
+    )
+
+
+def _run_side_by_side(
+    runners: Sequence[Runner], samples: Iterable[Sample]
+) -> Iterator[tuple[Sample, list[list[Array]]]]:
+    """Each model has one thread, which keeps the order of its samples, while this one reads ahead."""
+    with ExitStack() as stack:
+        threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in runners]
+        pending: deque[tuple[Sample, list[Future[list[Array]]]]] = deque()
+        for sample in samples:
+            pending.append(
+                (
+                    sample,
+                    [thread.submit(each.run, sample) for thread, each in zip(threads, runners, strict=True)],
+                )
+            )
+            if len(pending) > _SAMPLES_IN_FLIGHT:
+                done, futures = pending.popleft()
+                yield done, [future.result() for future in futures]
+        for done, futures in pending:
+            yield done, [future.result() for future in futures]
+
+
+def _by_sample(sample: Sample, outputs: Sequence[Array]) -> list[dict[str, Array]]:
+    named = {port.name: value for port, value in zip(sample.entry.outputs, outputs, strict=True)}
+    if not sample.is_batch:
+        return [named]
+    return [{name: value[row : row + 1] for name, value in named.items()} for row in range(sample.count)]

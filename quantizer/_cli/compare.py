@@ -1,0 +1,78 @@
+"""The action that compares quantized models with their float model."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from quantizer._cli import options
+from quantizer._cli.output import say_aside, say_result
+from quantizer._errors import DataError
+from quantizer._files import check_destination, write_atomically
+
+if TYPE_CHECKING:
+    from quantizer._reporting.comparison import Comparison
+
+_GOAL_MISSED = 3
+
+
+@options.action(
+    click.argument("quantized", nargs=-1, required=True, type=options.PATH),
+    click.option(
+        "--data",
+        type=options.PATH,
+        required=True,
+        metavar="DATA",
+        help="Samples, with labels if there are any.",
+    ),
+    options.data,
+    click.option("--label-offset", type=int, default=0, metavar="N", help="Add this to each label."),
+    options.where,
+    click.option("--layers/--no-layers", default=True, help="Find the layers where the loss arises."),
+    options.report,
+    click.option("--min-sqnr", type=float, metavar="DB", help="Exit with 3 if an output is below this."),
+    click.option("--max-drop", type=float, metavar="POINTS", help="Exit with 3 if top-1 drops by more."),
+    epilog="Example: quantize compare model.tflite model.int8.tflite --data images/ --report report.html",
+)
+def command(
+    model: Path,
+    quantized: tuple[Path, ...],
+    data: Path,
+    report: Path | None,
+    min_sqnr: float | None,
+    max_drop: float | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Show what each QUANTIZED file lost against the float MODEL, where, and what to do about it."""
+    from quantizer._api.comparison import compare
+
+    if report:
+        check_destination(report, [model, *quantized, data])
+    comparison = compare(model, quantized, data, progress=True, **settings)
+    misses = [f"goal missed: {miss}" for miss in _misses(comparison, min_sqnr, max_drop)]
+    if report:
+        write_atomically(report, comparison.to_html().encode())
+    say_result(
+        str(comparison) + (f"\nWrote {report}" if report else ""), comparison.to_dict(), as_json=as_json
+    )
+    for line in [*(f"warning: {warning}" for warning in comparison.warnings if as_json), *misses]:
+        say_aside(line)
+    if misses:
+        sys.exit(_GOAL_MISSED)
+
+
+def _misses(comparison: Comparison, min_sqnr: float | None, max_drop: float | None) -> Iterator[str]:
+    for model in comparison.models:
+        for output in model.outputs:
+            if min_sqnr is not None and not output.sqnr_db >= min_sqnr:
+                yield f"{model.name}: {output.name} has {output.sqnr_db:.1f} dB, below {min_sqnr:g}"
+        if max_drop is not None:
+            if model.drop is None:
+                raise DataError("--max-drop needs labels that fit the classes of the first output")
+            if not model.drop <= max_drop:
+                yield f"{model.name}: top-1 drops by {model.drop:.2f} points, more than {max_drop:g}"

@@ -1,0 +1,72 @@
+"""The top causes of a model's loss in plain words, each with what would mend it."""
+
+from collections.abc import Sequence
+
+from quantizer._evaluation.results import LayerErrors, OutputErrors
+from quantizer._graph import Model, Node
+from quantizer._ops import definition_of
+from quantizer._passes.sensitivity import find_sensitive
+from quantizer._text import counted, shorten
+
+_GOOD_DB = 30.0  # From here on there is nothing to mend.
+_RELEVANT_DB = 10.0  # A layer is named if its effect is within this of the worst one's.
+_CAUSES = 3
+_MANY_CLIPPED, _FEW_CODES = 1.0, 25.0  # In percent.
+
+
+def advise(
+    reference: Model,
+    model: Model,
+    outputs: Sequence[OutputErrors],
+    layers: Sequence[LayerErrors],
+    violations: Sequence[str],
+) -> list[str]:
+    advice = []
+    if violations:
+        advice.append(
+            f"The file breaks {counted(len(violations), 'rule')} of the format, such as {violations[0]}. "
+            "`quantize inspect` lists them; quantize the float model again."
+        )
+    advice += [
+        f"The slice {part.start}:{part.stop} on axis {part.axis} of {shorten(output.name)} has only "
+        f"{part.sqnr_db:.0f} dB. If it is concatenated with larger values, use --output-type float32."
+        for output in outputs
+        for part in output.weak_slices[:1]
+    ]
+    effects = [(layer.effect_db, layer) for layer in layers if layer.effect_db is not None]
+    if not effects or all(output.sqnr_db >= _GOOD_DB for output in outputs):
+        return advice
+    nodes = {tensor.name: node for node in model.nodes() for tensor in node.outputs}
+    sensitive = {node.name: reason for node, reason in find_sensitive(reference).items()}
+    for effect, layer in effects[:_CAUSES]:
+        if effect <= effects[0][0] + _RELEVANT_DB:
+            is_weights = layer.cause == "weights"
+            problem = (
+                _weights(nodes.get(layer.name))
+                if is_weights
+                else _activation(layer, sensitive.get(layer.float_name))
+            )
+            subject = f"Layer {layer.depth} ({layer.operator} {shorten(layer.float_name, 30)})"
+            advice.append(f"{subject} alone limits the result to {round(effect)} dB: {problem}")
+    return advice
+
+
+def _weights(node: Node | None) -> str:
+    roles = definition_of(node).weights if node else None
+    if node and roles:
+        weights = node.input(roles.position)
+        if weights.qparams and len(weights.qparams.scales) < weights.shape[roles.channel_axis]:
+            return "its weights share one scale. Use --granularity channel."
+    return "its weights differ too much. No option mends this; check that the file is from this float model."
+
+
+def _activation(layer: LayerErrors, sensitive_because: str | None) -> str:
+    if sensitive_because:
+        return f"{sensitive_because}, which 8 bits break. Use --fallback float."
+    if (layer.clipped or 0) >= _MANY_CLIPPED:
+        remedy = "Calibrate on data like this, with --ranges minmax."
+        return f"its range clips {layer.clipped:.0f}% of its values. {remedy}"
+    remedy = "Try --ranges percentile."
+    if layer.codes_used is not None and layer.codes_used <= _FEW_CODES:
+        return f"its range is so wide that {layer.codes_used:.0f}% of the codes are used. {remedy}"
+    return f"its activation needs finer steps than its range leaves. {remedy}"

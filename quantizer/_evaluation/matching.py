@@ -1,0 +1,98 @@
+"""Which tensor of the float graph each tensor of a quantized graph stands for."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from quantizer._graph import Graph, Node, Tensor
+from quantizer._numerics import Array
+from quantizer._ops.conversions import CONVERSIONS
+from quantizer._ops.integer import Activation, fused_activation
+from quantizer._runtime.constants import expands_constant, is_static, static_value
+
+_FOLDED = ("MUL", "ADD", "SUB")
+
+
+def real_constant(tensor: Tensor) -> Array:
+    values = static_value(tensor)
+    return tensor.params.dequantize(values) if tensor.is_quantized and tensor.qparams else values
+
+
+def variables(node: Node) -> list[Tensor]:
+    return [tensor for tensor in node.present_inputs if not is_static(tensor)]
+
+
+def match_tensors(reference: Graph, graph: Graph, ends: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    """`ends` pairs the inputs and outputs. The rest goes by name, and by structure where that fails."""
+    nodes = [node for node in graph.nodes if not expands_constant(node)]
+    # Conversions do not change what a tensor stands for, and tools give the old name to either side.
+    roots = {tensor: tensor for tensor in graph.inputs}
+    for node in nodes:
+        roots |= {t: roots.get(node.input(0), t) if node.op in CONVERSIONS else t for t in node.outputs}
+    forms = defaultdict(list)
+    for tensor, root in roots.items():
+        forms[root].append(tensor)
+
+    computed = [tensor for node in reference.nodes if not expands_constant(node) for tensor in node.outputs]
+    counts = Counter(tensor.name for tensor in computed)
+    by_name = {tensor.name: tensor for tensor in computed if tensor.name and counts[tensor.name] == 1}
+    matches = {roots[own]: other for own, other in ends.items() if own in roots}
+    for root, tensors in forms.items():
+        named = next((by_name[tensor.name] for tensor in tensors if tensor.name in by_name), None)
+        if named and root not in matches and root.producer and _could_be(root, named):
+            matches[root] = _after_fusion(root.producer, named)
+
+    taken = set(matches.values())
+    for node in nodes:
+        if node.outputs and roots[node.output] not in matches and node.op not in CONVERSIONS:
+            sources = [matches.get(roots.get(tensor, tensor)) for tensor in variables(node)]
+            if twins := _by_structure(node, sources, taken):
+                matches |= dict(zip(node.outputs, twins, strict=True))
+                taken.update(twins)
+    return {tensor: matches[root] for tensor, root in roots.items() if root in matches}
+
+
+def _could_be(tensor: Tensor, named: Tensor) -> bool:
+    """Converters number their names anew, so a name alone can lead to a neighbour."""
+    assert tensor.producer and named.producer
+    is_fused = named.producer.op in (*_FOLDED, *Activation.__members__, "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+    is_dynamic = -1 in tensor.dimensions + named.dimensions
+    same_size = is_dynamic or np.prod(tensor.shape) == np.prod(named.shape)
+    return bool(same_size) and (is_fused or named.producer.op == tensor.producer.op)
+
+
+def _by_structure(node: Node, sources: list[Tensor | None], taken: set[Tensor]) -> list[Tensor]:
+    if not sources or sources[0] is None:
+        return []
+    candidates = [
+        other
+        for other in sources[0].consumers
+        if other.op == node.op and variables(other) == sources and len(other.outputs) == len(node.outputs)
+    ]
+    for other in sorted(candidates, key=lambda other: _distance(node, other)):
+        twins = [_after_fusion(node, other.output), *other.outputs[1:]]
+        if twins[0] not in taken:
+            return twins
+    return []
+
+
+def _distance(node: Node, other: Node) -> float:
+    """Tells siblings apart by their constants, such as the three projections of an attention."""
+    ours, theirs = ([t for t in each.present_inputs if is_static(t)][:1] for each in (node, other))
+    if not ours or [t.shape for t in ours] != [t.shape for t in theirs]:
+        return 0.0 if ours == theirs else np.inf
+    one, two = (real_constant(tensors[0]).astype(np.float64) for tensors in (ours, theirs))
+    return float(np.square(one - two).sum() / (np.square(two).sum() + 1e-30))
+
+
+def _after_fusion(node: Node, twin: Tensor) -> Tensor:
+    """If the quantized operator has taken in an activation, it stands for that activation's output."""
+    activation, tensor = fused_activation(node), twin
+    if activation and twin.producer and twin.producer.op == node.op and not fused_activation(twin.producer):
+        while len(readers := tensor.consumers) == 1 and len(variables(readers[0])) == 1:
+            tensor = readers[0].output
+            if readers[0].op == activation.name or fused_activation(readers[0]) == activation:
+                return tensor
+            if readers[0].op not in _FOLDED:
+                break
+    return twin

@@ -1,0 +1,93 @@
+"""What a comparison finds. Rates are in percent, and an SQNR of 200 dB means no difference."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Errors:
+    sqnr_db: float
+    cosine: float
+    mean_error: float
+    max_error: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeakSlice(Errors):
+    """A part of an output that is far worse than the whole."""
+
+    axis: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputErrors(Errors):
+    """The cosine is the mean over the samples."""
+
+    name: str
+    signature: str | None
+    weak_slices: list[WeakSlice]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Histogram:
+    """Of the float values, from `low` to `high`. The end bins also hold whatever lies beyond."""
+
+    low: float
+    high: float
+    counts: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerErrors:
+    """The three effects are the SQNR of the outputs if that alone were quantized."""
+
+    name: str
+    float_name: str
+    operator: str
+    type: str
+    depth: int
+    reason: str
+    accumulated_sqnr_db: float
+    own_sqnr_db: float | None
+    effect_db: float | None
+    weights_effect_db: float | None
+    activation_effect_db: float | None
+    cause: Literal["weights", "activation"] | None
+    clipped: float | None
+    codes_used: float | None
+    range: tuple[float, float] | None
+    histogram: Histogram | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstSample:
+    label: str
+    sqnr_db: float
+    thumbnail: str | None  # A PNG as a data URL.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFigures:
+    name: str
+    bytes: int
+    latency_ms: float
+    top1: float | None = None
+    top5: float | None = None
+    metric: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedFigures(ModelFigures):
+    """`drop` is in points of top-1, with its paired 95% interval. Layers are ranked by their effect."""
+
+    outputs: list[OutputErrors]
+    agreement: float | None = None
+    drop: float | None = None
+    drop_interval: tuple[float, float] | None = None
+    worst_samples: list[WorstSample] = field(default_factory=list)
+    layer_samples: int = 0
+    layers: list[LayerErrors] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)

@@ -1,0 +1,86 @@
+"""A model that takes and gives real values, whatever the types of its interface."""
+
+import statistics
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantizer._data import Sample
+from quantizer._errors import ModelError
+from quantizer._graph import EntryPoint, Model, Port, Tensor, entry_points
+from quantizer._numerics import Array
+from quantizer._runtime import open_engine
+
+_TIMED_RUNS = 9
+
+
+def real_values(array: Array, tensor: Tensor) -> Array:
+    return tensor.params.dequantize(array) if tensor.is_quantized else array
+
+
+def encoded(array: Array, tensor: Tensor) -> Array:
+    if not tensor.is_quantized or array.dtype.kind != "f":
+        return array
+    # With ties to even, as an application's own numpy.round does it.
+    codes = np.round(array / np.float32(tensor.params.scale)) + tensor.params.zero_point
+    return np.asarray(np.clip(codes, *tensor.dtype.limits), tensor.dtype.numpy)
+
+
+def counterparts(wanted: Sequence[Port], own: Sequence[Port]) -> list[int]:
+    """For each of the float model's ports, the position of this model's. By name, or else by position."""
+    if len(wanted) != len(own):
+        raise ModelError(f"the models differ in their inputs or outputs: {len(wanted)} against {len(own)}")
+    names = [port.name for port in own]
+    found = [names.index(port.name) for port in wanted if port.name in names]
+    return found if len(found) == len(own) else list(range(len(own)))
+
+
+class Runner:
+    """Inputs and outputs are in the order of the model that the samples were read for."""
+
+    def __init__(self, model: Model, content: bytes, device: str = "litert") -> None:
+        self.model, self.size = model, len(content)
+        engine = open_engine(model, content, device, threads=1, strict=False)
+        self._entries = {entry.key: entry for entry in entry_points(model)}
+        self._steps = {entry: engine.runner(entry) for entry in self._entries.values()}
+
+    def entry_for(self, sample: Sample) -> EntryPoint:
+        """Tools add and rename the signature of a model that has only one."""
+        entry = (
+            next(iter(self._entries.values()))
+            if len(self._entries) == 1
+            else self._entries.get(sample.entry.key)
+        )
+        if entry is None:
+            raise ModelError(f"a quantized model lacks the signature {sample.entry.key!r}")
+        return entry
+
+    def inputs_for(self, sample: Sample) -> list[Array]:
+        ports = self.entry_for(sample).inputs
+        by_position = dict(zip(counterparts(sample.entry.inputs, ports), sample.arrays, strict=True))
+        for position, port in enumerate(ports):
+            if by_position[position].shape != port.tensor.shape and not port.accepts(
+                by_position[position].shape
+            ):
+                shapes = list(by_position[position].shape), list(port.tensor.dimensions)
+                raise ModelError(
+                    f"the models differ in the shape of input {port.name!r}: {shapes[0]} against {shapes[1]}"
+                )
+        return [encoded(by_position[position], port.tensor) for position, port in enumerate(ports)]
+
+    def run(self, sample: Sample) -> list[Array]:
+        entry = self.entry_for(sample)
+        results = self._steps[entry](self.inputs_for(sample))
+        return [
+            real_values(results[at], entry.outputs[at].tensor)
+            for at in counterparts(sample.entry.outputs, entry.outputs)
+        ]
+
+    def latency_ms(self, sample: Sample) -> float:
+        step, inputs, times = self._steps[self.entry_for(sample)], self.inputs_for(sample), []
+        for _ in range(_TIMED_RUNS):
+            start = time.perf_counter()
+            step(inputs)
+            times.append(time.perf_counter() - start)
+        return round(1e3 * statistics.median(times), 4)

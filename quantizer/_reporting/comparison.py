@@ -1,0 +1,137 @@
+"""The result of a comparison, and its view in a terminal. schema/comparison.schema.json describes it."""
+
+import textwrap
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from quantizer._evaluation.results import ModelFigures, QuantizedFigures
+from quantizer._text import counted, printable, shorten, size_text, table
+
+_COLUMNS = 100
+_LAYERS_SHOWN = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Quantized models against their float model. `str()` gives what the command prints."""
+
+    version: Literal[1] = 1
+    device: str
+    samples: int
+    normalization: list[str]
+    warnings: list[str]
+    float_model: ModelFigures
+    models: list[QuantizedFigures]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        from quantizer._reporting.html import render
+
+        return render(self)
+
+    def __str__(self) -> str:
+        lines = [line for warning in self.warnings for line in _wrapped(warning, "! ")]
+        normalization = "; ".join(self.normalization)
+        lines += _wrapped(
+            f"{counted(self.samples, 'sample')} on {self.device}. Normalization: {normalization}"
+        )
+        lines += ["", *table(summary_rows(self, name_width=28))]
+        for model in self.models:
+            lines += [
+                "",
+                *([shorten(model.name, _COLUMNS)] if len(self.models) > 1 else []),
+                *_details(model),
+            ]
+        return printable("\n".join(line[:_COLUMNS] for line in lines))
+
+
+def _wrapped(text: str, bullet: str = "") -> list[str]:
+    return textwrap.wrap(
+        printable(text), _COLUMNS, initial_indent=bullet, subsequent_indent=" " * len(bullet)
+    )
+
+
+def number(value: float | None, digits: int = 1) -> str:
+    return "" if value is None else f"{value:.{digits}f}"
+
+
+def drop_text(model: QuantizedFigures) -> str:
+    if model.drop is None or model.drop_interval is None:
+        return ""
+    low, high = model.drop_interval
+    return f"{model.drop:.1f} ({low:.1f} to {high:.1f}{', noise' if low <= 0 <= high else ''})"
+
+
+def summary_rows(comparison: Comparison, name_width: int) -> list[list[str]]:
+    """With a header, and without the columns that no model has."""
+    rows = []
+    for model in (comparison.float_model, *comparison.models):
+        against = (
+            [number(model.agreement), drop_text(model)] if isinstance(model, QuantizedFigures) else ["", ""]
+        )
+        metric = "" if model.metric is None else f"{model.metric:.4g}"
+        figures = (
+            size_text(model.bytes),
+            f"{model.latency_ms:.3g}",
+            number(model.top1),
+            number(model.top5),
+            metric,
+        )
+        rows.append([shorten(model.name, name_width), *figures, *against])
+    header = ["model", "size", "ms", "top-1", "top-5", "metric", "agrees", "drop (95%)"]
+    filled = [at for at in range(len(header)) if any(row[at] for row in rows)]
+    return [[row[at] for at in filled] for row in (header, *rows)]
+
+
+def output_rows(model: QuantizedFigures, name_width: int) -> list[list[str]]:
+    rows = [["output", "SQNR dB", "cosine", "mean error", "largest"]]
+    for output in model.outputs:
+        parts = [(f"  {part.start}:{part.stop} on axis {part.axis}", part) for part in output.weak_slices]
+        for name, each in ((shorten(output.name, name_width), output), *parts):
+            rows.append(
+                [
+                    name,
+                    number(each.sqnr_db),
+                    number(each.cosine, 4),
+                    f"{each.mean_error:.3g}",
+                    f"{each.max_error:.3g}",
+                ]
+            )
+    return rows
+
+
+def _details(model: QuantizedFigures) -> list[str]:
+    lines = table(output_rows(model, name_width=40))
+    if ranked := [layer for layer in model.layers if layer.effect_db is not None][:_LAYERS_SHOWN]:
+        header = ["#", "operator", "layer", "effect", "weights", "activ.", "own", "clipped", "codes"]
+        rows = [
+            [str(layer.depth), shorten(layer.operator, 17), shorten(layer.float_name, 26)]
+            + [
+                number(each)
+                for each in (
+                    layer.effect_db,
+                    layer.weights_effect_db,
+                    layer.activation_effect_db,
+                    layer.own_sqnr_db,
+                )
+            ]
+            + [
+                number(layer.clipped) + "%" * (layer.clipped is not None),
+                number(layer.codes_used, 0) + "%" * (layer.clipped is not None),
+            ]
+            for layer in ranked
+        ]
+        samples = counted(model.layer_samples, "sample")
+        title = f"Layers, by the output's SQNR in dB if they alone are quantized (on {samples})"
+        lines += ["", title, *table([header, *rows])]
+    if model.unmatched:
+        names = ", ".join(shorten(name, 24) for name in model.unmatched[:3])
+        lines += _wrapped(f"Unmatched: {counted(len(model.unmatched), 'tensor')}, such as {names}")
+    return (
+        lines
+        + [""] * bool(model.advice)
+        + [line for advice in model.advice for line in _wrapped(advice, "- ")]
+    )

@@ -1,0 +1,86 @@
+"""A comparison as one HTML page. The template escapes everything, so names stay text."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+from importlib import resources
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from quantizer._evaluation.results import Histogram, LayerErrors
+from quantizer._numerics import Array
+from quantizer._reporting import comparison as views
+from quantizer._text import printable, shorten
+
+if TYPE_CHECKING:
+    from quantizer._reporting.comparison import Comparison
+
+_THUMBNAIL_SIZE = 96
+CHART_WIDTH, CHART_HEIGHT, CHART_TOP_DB = 900, 200, 60
+
+
+def render(comparison: Comparison) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = environment.from_string(
+        resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    )
+    return template.render(
+        comparison=comparison,
+        views=views,
+        shorten=shorten,
+        points=_points,
+        bars=_bars,
+        chart={"width": CHART_WIDTH, "height": CHART_HEIGHT, "top": CHART_TOP_DB},
+    )
+
+
+def _points(layers: list[LayerErrors], figure: str) -> list[tuple[float, float, LayerErrors]]:
+    """Along the depth of the network."""
+    deepest = max(max((layer.depth for layer in layers), default=0), 1)
+    return [
+        (
+            round(CHART_WIDTH * layer.depth / deepest, 1),
+            round(CHART_HEIGHT * (1 - min(max(db, 0) / CHART_TOP_DB, 1)), 1),
+            layer,
+        )
+        for layer in sorted(layers, key=lambda layer: layer.depth)
+        if (db := getattr(layer, figure)) is not None
+    ]
+
+
+def _bars(histogram: Histogram) -> str:
+    """An SVG path, one unit wide for each bin and 20 high. On a log scale, so that outliers show."""
+    tallest = math.log1p(max(max(histogram.counts), 1))
+    return (
+        "M0 20"
+        + "".join(f"V{20 * (1 - math.log1p(count) / tallest):.1f}h1" for count in histogram.counts)
+        + "V20z"
+    )
+
+
+def thumbnail(pixels: Array | None) -> str | None:
+    if pixels is None:
+        return None
+    from PIL import Image
+
+    values = np.nan_to_num(pixels[..., :3].astype(np.float32))
+    if pixels.dtype != np.uint8:
+        values = (values - values.min()) * (255 / max(float(np.ptp(values)), 1e-30))
+    image = Image.fromarray(
+        values.astype(np.uint8).squeeze(-1) if values.shape[-1] == 1 else values.astype(np.uint8)
+    )
+    image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
+    content = io.BytesIO()
+    image.save(content, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,67 @@
+import io
+import zipfile
+
+import numpy as np
+import pytest
+
+from quantizer import DataError
+from quantizer._api.data import open_samples
+from quantizer._formats import read_model
+from tests.support.feeding import model_taking
+
+MODEL = model_taking((1, 2)).build()
+NAMES = ["a.npy", "sub/é b.npy", "sub/z.npy"]
+
+
+def truths(source, model=MODEL):
+    stream = open_samples(read_model(model), source, None, None, None, with_labels=True)
+    return [np.asarray(truth).tolist() for sample in stream for truth in sample.truths]
+
+
+def folder_with(path, names):
+    for name in names:
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(path / name, np.ones(2))
+    return path
+
+
+TABLES = {
+    "plain": "file,label\na.npy,3\nsub/é b.npy,0\nsub/z.npy,1\n".encode(),
+    "no header, names only": "z.npy,1\na.npy,3\né b.npy,0".encode(),
+    "excel": '\ufeffTitle\r\nLabel;File\r\n3;A.NPY\r\n0;"sub\\é b.npy"\r\n1,0;./sub/z.npy'.encode(),
+    "unicode text": "file\tlabel\r\na.npy\t3\r\nsub/é b.npy\t0\r\nsub/z.npy\t1\r\n".encode("utf-16"),
+    "windows": "file, label\ra.npy, 3\rsub/é b.npy, 0\rsub/z.npy, 1".encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_a_table_reads_the_same_however_it_was_saved(form, tmp_path):
+    (folder_with(tmp_path, NAMES) / "Labels.csv").write_bytes(TABLES[form])
+    assert truths(tmp_path) == [3, 1, 0]  # In the sorted order of the files.
+
+
+def test_a_missing_row_is_named(tmp_path):
+    (folder_with(tmp_path, NAMES) / "labels.csv").write_text("a.npy,1\n")
+    with pytest.raises(DataError, match="no label for sub"):
+        truths(tmp_path)
+
+
+def test_subfolders_go_by_number_by_the_models_list_or_in_sorted_order(tmp_path):
+    assert truths(folder_with(tmp_path / "numbers", ["10/a.npy", "2/a.npy"])) == [10, 2]
+    words = folder_with(tmp_path / "words", ["cat/a.npy", "dog/deep/a.npy"])
+    assert truths(words) == [0, 1]
+    content = io.BytesIO(MODEL)
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.writestr("labels.txt", "bird\r\ndog\r\ncat\r\n")
+    assert truths(words, content.getvalue()) == [2, 1]
+    assert truths(folder_with(tmp_path / "flat", NAMES)) == []
+
+
+def test_arrays_and_pairs():
+    x = np.ones((3, 2))
+    assert truths({"x": x, "y": [4, 5, 6]}) == truths([(x[:2], np.array([4, 5])), (x[2], 6)]) == [4, 5, 6]
+    net = model_taking((1, 2))
+    net.graph.tensors[0].name = "y"
+    assert truths({"y": x}, net.build()) == []
+    with pytest.raises(DataError, match="3 samples, but not as many labels"):
+        truths({"x": x, "labels": [1]})
