@@ -64,6 +64,7 @@ def difference(
     """Integer models must equal the reference kernels. Float ones can only be close to XNNPACK."""
     tensors = Interpreter(str(path)).get_tensor_details()
     if sum(tensor["dtype"] == np.int8 for tensor in tensors) > len(tensors) / 3:
+        quantizer.Runtime(path, strict=True)  # Refuses a model of which LiteRT would run any part.
         expected = litert(path, OpResolverType.BUILTIN_REF, 1)[0](inputs)
         return f"{sum(int((a != b).sum()) for a, b in zip(ours, expected, strict=True))} values"
     return f"{max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, xnnpack, strict=True)):.0e}"
