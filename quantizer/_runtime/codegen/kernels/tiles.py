@@ -67,8 +67,8 @@ class Multiplication:
     ) -> None:
         self._emit, self._product, self._tiling, self._reads = emit, product, tiling, reads
         self._weights, self._finish = weights, finish
-        steps = np.unique(np.diff(reads.origins))
-        self._step = int(steps[0]) if len(steps) else 0
+        steps = set(np.diff(reads.origins).tolist())  # np.unique would import numpy.ma, which is slow.
+        self._step = min(steps, default=0)
         self._origins = emit.table(reads.origins, np.int64) if len(steps) > 1 else None
 
     def emit(
