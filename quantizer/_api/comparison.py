@@ -91,7 +91,9 @@ class ComparisonJob:
         labels = []
         for sample, results in _run_side_by_side(runners, keeper.watch(samples)):
             for tally, outputs, kept in zip(tallies, results, all_outputs, strict=True):
-                tally.add(sample, results[0], outputs)
+                tally.add_classes(sample, results[0], outputs)
+                if tally is not tallies[0]:  # The float model has no error against itself.
+                    tally.add_errors(sample, results[0], outputs)
                 if self.metric:
                     kept += _by_sample(sample, outputs)
             labels += (list(sample.truths) or [None] * sample.count) if self.metric else []

@@ -129,7 +129,7 @@ class Tally:
         self.classes = 0
         self.stray_label: int | None = None  # One that the first output has no class for.
 
-    def add(self, sample: Sample, wanted: Sequence[Array], got: Sequence[Array]) -> None:
+    def add_errors(self, sample: Sample, wanted: Sequence[Array], got: Sequence[Array]) -> None:
         sqnrs = [
             decibels(*self._outputs.setdefault((sample.entry.key, port.name), _OutputTally()).add(one, other))
             for port, one, other in zip(sample.entry.outputs, wanted, got, strict=True)
@@ -139,6 +139,8 @@ class Tally:
         heapq.heappush(self._worst, (-min(sqnrs, default=0), -self._counts["samples"], sample))
         if len(self._worst) > _WORST_SAMPLES:
             heapq.heappop(self._worst)
+
+    def add_classes(self, sample: Sample, wanted: Sequence[Array], got: Sequence[Array]) -> None:
         expected, actual = class_scores(sample, wanted), class_scores(sample, got)
         if expected is not None and actual is not None:
             self._classify(expected, actual, class_numbers(sample, self._offset))

@@ -40,7 +40,7 @@ class Runner:
     """Inputs and outputs are in the order of the model that the samples were read for."""
 
     def __init__(self, model: Model, content: bytes, device: str = "litert") -> None:
-        self.model, self.size = model, len(content)
+        self.model = model
         engine = open_engine(model, content, device, threads=1, strict=False)
         self._entries = {entry.key: entry for entry in entry_points(model)}
         self._steps = {entry: engine.runner(entry) for entry in self._entries.values()}

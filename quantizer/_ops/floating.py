@@ -14,7 +14,7 @@ _CLAMPING = (
     *("ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
     *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"),
 )
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def quietly(compute: Compute) -> Compute:
@@ -35,7 +35,7 @@ def activated(node: Node, compute: Compute) -> Compute:
     if node.op not in _CLAMPING:
         return quietly(compute)
     dtype = node.output.dtype
-    lowest, highest = dtype.limits if dtype.is_integer else (-_LARGEST_FLOAT, _LARGEST_FLOAT)
+    lowest, highest = dtype.limits if dtype.is_integer else (-LARGEST_FLOAT, LARGEST_FLOAT)
     low, high = max(activation.bounds.low, lowest), min(activation.bounds.high, highest)
     return quietly(lambda *operands: np.clip(compute(*operands), low, high))
 

@@ -67,9 +67,9 @@ def require_shared_params(node: Node, *sources: Tensor) -> None:
         raise UnsupportedError("its inputs and its output differ in their parameters")
 
 
-def padding_value(node: Node) -> int:
-    """What stands for a real zero in the output."""
-    return node.output.params.zero_points[0] if node.output.is_quantized else 0
+def padding_value(tensor: Tensor) -> int:
+    """What stands for a real zero."""
+    return tensor.params.zero_points[0] if tensor.is_quantized else 0
 
 
 def output_bounds(node: Node) -> tuple[int, int]:

@@ -58,7 +58,7 @@ def _squeeze(node: Node) -> Compute:
 
 
 def pad_kernel(node: Node) -> Compute:
-    zero = padding_value(node)
+    zero = padding_value(node.output)
 
     def compute(values: Array, widths: Array, fill: Array | None = None) -> Array:
         if not values.ndim:
@@ -123,7 +123,7 @@ def _depth_to_space(node: Node) -> Compute:
 
 
 def _space_to_batch(node: Node) -> Compute:
-    zero = padding_value(node)
+    zero = padding_value(node.output)
 
     def compute(values: Array, block: Array, widths: Array) -> Array:
         sizes, rank = block.tolist(), len(block)

@@ -133,10 +133,6 @@ def conv_window(node: Node, shape: Shape) -> Window:
     return Window.of(node, shape, node.input(1).shape[1:3])
 
 
-def dense_layer(node: Node) -> Layer:
-    return Layer.of(node, DENSE_WEIGHTS, rank=2)
-
-
 def _layer_kernel(sums_of: Callable[..., Array], roles: Weights, rank: int, data_position: int = 0) -> Kernel:
     """`sums_of` takes the node, the values, the weights, and the output's shape where that is an input."""
 

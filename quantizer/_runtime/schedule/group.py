@@ -8,6 +8,7 @@ from quantizer._graph import Node, Tensor
 from quantizer._numerics import Shape
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.schedule.moves import Copy, Matrices
+from quantizer._runtime.schedule.shapes import matmul_operand_shapes
 from quantizer._runtime.schedule.support import Kind, kind_of
 
 
@@ -47,10 +48,7 @@ class Group:
         count = 0
         for node in filter(None, (self.head, self.tail)):
             if node.op == "BATCH_MATMUL":
-                count += (
-                    math.prod(shapes[node.output])
-                    * shapes[node.input(0)][-2 if node.options.get("adj_x") else -1]
-                )
+                count += math.prod(shapes[node.output]) * matmul_operand_shapes(node, shapes)[0][-1]
             elif node.op in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"):
                 count += math.prod(shapes[node.output][:-1]) * math.prod(shapes[node.input(1)])
         return count

@@ -90,7 +90,7 @@ def _checked(shape: Shape) -> Shape:
     return shape
 
 
-def matmul_operand_shapes(node: Node, shapes: dict[Tensor, Shape]) -> list[Shape]:
+def matmul_operand_shapes(node: Node, shapes: Mapping[Tensor, Shape]) -> list[Shape]:
     """As they are multiplied, after any adjoint."""
     pairs = (
         (shapes[node.input(at)], node.options.get(option)) for at, option in enumerate(("adj_x", "adj_y"))

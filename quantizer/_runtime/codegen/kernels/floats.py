@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 from quantizer._graph import Node
+from quantizer._ops.floating import LARGEST_FLOAT
 from quantizer._ops.integer import fused_activation
 from quantizer._runtime.codegen.ir import F32, I8, I32, Value
 
-_LARGEST = (2 - 2**-23) * 2.0**127
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
 
 
@@ -118,6 +118,6 @@ def compute(node: Node, *operands: Value) -> Value:
     activation = fused_activation(node)
     assert activation is not None
     # LiteRT never lets these overflow, which keeps a row that is all masked with -inf from becoming NaN.
-    limit = _LARGEST if node.op in ("ADD", "SUB", "MUL", "DIV") else math.inf
+    limit = LARGEST_FLOAT if node.op in ("ADD", "SUB", "MUL", "DIV") else math.inf
     bounds = max(activation.bounds.low, -limit), min(activation.bounds.high, limit)
     return _BINARY[node.op](*operands).clamp(*bounds)

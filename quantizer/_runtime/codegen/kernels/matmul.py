@@ -18,6 +18,7 @@ from quantizer._runtime.codegen.kernels.tasks import band_of_task, band_size
 from quantizer._runtime.codegen.kernels.tiles import Multiplication, Reads, Tiling
 from quantizer._runtime.schedule import Group
 from quantizer._runtime.schedule.moves import Matrices
+from quantizer._runtime.schedule.shapes import matmul_operand_shapes
 
 _BAND_ELEMENTS = 32_768  # Of the result. Each band packs the right operand anew, so they are large.
 
@@ -26,7 +27,7 @@ def batch_matmul(emit: Emitter, group: Group) -> None:
     node, tail = group.head, group.tail
     assert node is not None
     *batch, rows, columns = emit.shape(node.output)
-    depth = emit.shape(node.input(0))[-2 if node.options.get("adj_x") else -1]
+    depth = matmul_operand_shapes(node, emit.shapes)[0][-1]
     matrices, work = math.prod(batch), math.prod(batch) * rows * columns * depth
     count = band_size(emit, rows, max(_BAND_ELEMENTS // columns, 64), work, repeats=matrices)
     number, first = band_of_task(emit, rows, count, matrices)

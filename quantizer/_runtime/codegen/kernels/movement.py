@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantizer._ops.integer import padding_value
 from quantizer._runtime.codegen.ir import I8, I64, Emitter, Index, Pointer
 from quantizer._runtime.codegen.ir.values import BITS
 from quantizer._runtime.codegen.kernels.tasks import band_of_task, band_size
@@ -48,7 +49,7 @@ def copy(emit: Emitter, plan: Copy) -> None:
         if plan.source:
             _copy_run(emit, emit.tensor(plan.source) + (plan.source_start + origin), target + place, plan.run)
             continue
-        zero = plan.target.params.zero_points[0] if plan.target.is_quantized else 0
+        zero = padding_value(plan.target)
         for start, lanes in emit.chunks(plan.run, _CHUNK_BITS // BITS[target.element]):
             (target + (place + start)).store(emit.constant(target.element, zero, lanes))
 
