@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from quantizer._api.data import open_samples, with_progress
 from quantizer._api.model import Model, ModelSource, load
+from quantizer._api.reference import reference_runner
 from quantizer._data import Sample
 from quantizer._errors import OptionError, check_choice
 from quantizer._evaluation import Runner, SampleKeeper
@@ -19,10 +20,9 @@ from quantizer._evaluation.layers import analyse_layers
 from quantizer._evaluation.outputs import Tally
 from quantizer._evaluation.preprocessing import check_float_model
 from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
-from quantizer._formats import write_model
 from quantizer._graph import entry_points
 from quantizer._numerics import Array
-from quantizer._passes import legalize, mark_dequantization
+from quantizer._passes import mark_dequantization
 from quantizer._planning import verify
 from quantizer._reporting.comparison import Comparison
 from quantizer._reporting.html import thumbnail
@@ -80,10 +80,8 @@ class ComparisonJob:
 
     def run(self, samples: Iterable[Sample], reasons: Mapping[str, str] | None = None) -> Comparison:
         """`reasons` are those of the plan, by tensor name, if we made the file ourselves."""
-        graphs = self.reference._editable()
-        content = write_model(graphs) if legalize(graphs) else self.reference._content
-        mark_dequantization(graphs)
-        runners = [Runner(graphs, content, self.device)]
+        runners = [reference_runner(self.reference, self.device)]
+        graphs = runners[0].model
         runners += [Runner(each._editable(), each._content, self.device) for each in self.candidates]
         tallies = [Tally(self.label_offset) for _ in runners]
         keeper = SampleKeeper(in_order=has_state(graphs), limit=_SAMPLES_KEPT)

@@ -13,6 +13,7 @@ from quantizer import _graph
 from quantizer._api.data import open_samples, with_progress
 from quantizer._api.model import Model, ModelSource, load
 from quantizer._api.optimization import evaluate_constant
+from quantizer._api.reference import reference_runner
 from quantizer._calibration import RANGE_METHODS, calibrate
 from quantizer._data import Sample
 from quantizer._errors import DataError, ModelError, check_choice
@@ -109,12 +110,8 @@ def quantize(
     if report:
         check_destination(report, sources)
     graphs = loaded._editable()
-    # The float model that we compare with must be one that LiteRT runs, and runs correctly.
-    reference = write_model(graphs) if legalize(graphs) else loaded._content
-    was_sparse = any(tensor.sparsity for graph in graphs.graphs for tensor in graph.tensors)
+    legalize(graphs)
     prepare_for_quantizing(graphs, evaluate_constant, for_int16=settings.fallback is DType.INT16)
-    if was_sparse:  # XNNPACK refuses or misreads sparse weights that are also compressed.
-        reference = write_model(graphs)
 
     keeper = SampleKeeper(in_order=has_state(graphs))
     with closing(with_progress(stream, "Calibrating", shown=progress)) as feed:
@@ -127,9 +124,7 @@ def quantize(
 
     content = write_model(graphs)
     # Both run in LiteRT, as most users will run them.
-    measured = measure_sqnr(
-        Runner(loaded._graphs, reference), Runner(read_model(content), content), keeper.samples
-    )
+    measured = measure_sqnr(reference_runner(loaded), Runner(read_model(content), content), keeper.samples)
     outputs = [
         OutputFidelity(name=name, signature=key, sqnr_db=round(db, 2)) for (key, name), db in measured.items()
     ]

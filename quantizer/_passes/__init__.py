@@ -6,7 +6,16 @@ from quantizer._passes.pipelines import (
     legalize,
     mark_dequantization,
     optimize,
+    prepare_as_reference,
     prepare_for_quantizing,
 )
 
-__all__ = ["Evaluate", "clean_up", "legalize", "mark_dequantization", "optimize", "prepare_for_quantizing"]
+__all__ = [
+    "Evaluate",
+    "clean_up",
+    "legalize",
+    "mark_dequantization",
+    "optimize",
+    "prepare_as_reference",
+    "prepare_for_quantizing",
+]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantizer._graph import Graph, Model, Node, Tensor
+from quantizer._graph import Buffer, Graph, Model, Node, Tensor
 from quantizer._graph.model import copy_graph
 from quantizer._numerics import DType
 from quantizer._ops import definition_of
@@ -46,6 +46,28 @@ def add_missing_biases(graph: Graph) -> bool:
             )
             changed = True
     return changed
+
+
+def densify_weights(graph: Graph) -> bool:
+    """XNNPACK refuses or misreads sparse weights that are also compressed. They keep their type.
+
+    sparse -> [DENSIFY] -> reader    =>    dense -> reader
+    """
+    changed = False
+    for node in graph.nodes:
+        if node.op == "DENSIFY" and node.input(0).is_constant and node.output not in graph.outputs:
+            graph.remove(node)
+            node.output.buffer, node.output.sparsity = Buffer.of(node.input(0).value, node.output.dtype), None
+            changed = True
+    for tensor in graph.tensors:
+        if tensor.sparsity and tensor.is_constant and all(map(_takes_dense_weights, tensor.consumers)):
+            tensor.buffer, tensor.sparsity = Buffer.of(tensor.value, tensor.dtype), None
+            changed = True
+    return changed
+
+
+def _takes_dense_weights(node: Node) -> bool:
+    return node.op == "DEQUANTIZE" or definition_of(node).constraint is not None
 
 
 def lower_for_int16(graph: Graph) -> bool:

@@ -43,6 +43,11 @@ def legalize(model: Model) -> bool:
     return run_passes(model, [legalization.split_concatenation_activations, legalization.add_missing_biases])
 
 
+def prepare_as_reference(model: Model) -> bool:
+    """For a float model that others are measured against. LiteRT must run it, and run it correctly."""
+    return legalize(model) | run_passes(model, [legalization.densify_weights])
+
+
 def prepare_for_quantizing(model: Model, evaluate: Evaluate, *, for_int16: bool) -> None:
     """For a model that has been legalized."""
     legalization.unshare_bodies(model)
