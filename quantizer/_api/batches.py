@@ -72,10 +72,10 @@ def time_runs(runtime: Runtime, inputs: list[Array], signature: str | None) -> T
     return Timing(first, statistics.median(times), min(times), len(times))
 
 
-def sample_inputs(model: Model, entry: EntryPoint, data: Path | None) -> list[Array]:
+def sample_inputs(model: Model, entry: EntryPoint, data: Path | None, reading: DataOptions) -> list[Array]:
     """The first sample, or else random values in the stored shapes."""
     if data:
-        return next(iter(open_samples(model._graphs, data, DataOptions(samples=1), entries=[entry]))).arrays
+        return next(iter(open_samples(model._graphs, data, reading, entries=[entry]))).arrays
     for port in entry.inputs:
         if -1 in port.tensor.dimensions[1:]:
             shape = list(port.tensor.dimensions)

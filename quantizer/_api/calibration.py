@@ -10,7 +10,7 @@ from quantizer._api.observing import merge_observers, observe, why_serial
 from quantizer._api.saved import Saved
 from quantizer._api.workers import Workers
 from quantizer._calibration import Observer, choose_ranges, observer_for, watched_tensors
-from quantizer._data import DataOptions, Sample, SampleStream
+from quantizer._data import DataOptions, Sample, SampleStream, is_remark
 from quantizer._evaluation import SampleKeeper
 from quantizer._numerics.statistics import Observed
 from quantizer._runtime.control import has_state
@@ -70,7 +70,11 @@ def calibration_for(
 
 def unused_data_options(reading: DataOptions) -> list[str]:
     """The warning, if any, for a run that reads no data."""
-    given = [f"--{name}" for name, value in vars(reading).items() if value is not None and value is not False]
+    given = [
+        f"--{name.replace('_', '-')}"
+        for name, value in vars(reading).items()
+        if value is not None and value is not False
+    ]
     return [f"{', '.join(given)} had no effect, since no data was read"] if given else []
 
 
@@ -103,11 +107,13 @@ def gather(
         with closing(with_progress(stream, "Calibrating", shown=progress)) as feed:
             merge_observers(totals, observe(forms, keeper.watch(feed), workers))
         ignored_files += stream.ignored_files
-        normalization.append(stream.normalizer.used)
+        normalization.append(stream.preparation)
         warnings += stream.warnings()
         if workers.are_asked_for and (reason := why_serial(forms)):
             warnings.append(f"calibration ran in one thread, since {reason}")
-    if any(used != normalization[0] for used in normalization):
+    if len({tuple(line for line in lines if not is_remark(line)) for lines in normalization}) > 1:
         warnings.append("the merged samples were normalized in different ways: check that this is meant")
-    used = sorted({line for lines in normalization for line in lines})
+    used = sorted(
+        {line for lines in normalization for line in lines}, key=lambda line: (is_remark(line), line)
+    )
     return totals, SeenData(keeper.samples, keeper.seen, ignored_files, used, list(dict.fromkeys(warnings)))

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from quantizer._api.data import open_samples, with_progress
 from quantizer._api.model import Model, ModelSource, load
 from quantizer._api.running_models import open_runners, remembers_samples, run_models
+from quantizer._api.settings import profile_files
 from quantizer._api.workers import Workers
-from quantizer._data import DataOptions, Preprocess, Sample
+from quantizer._data import Column, Columns, DataOptions, Preprocess, Sample
 from quantizer._errors import OptionError
 from quantizer._evaluation import Runner, SampleKeeper
 from quantizer._evaluation.advice import advise
@@ -20,7 +21,7 @@ from quantizer._evaluation.layers import analyse_layers
 from quantizer._evaluation.outputs import Tally
 from quantizer._evaluation.preprocessing import check_float_model
 from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
-from quantizer._files import StrPath
+from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._graph import entry_points
 from quantizer._numerics import Array
 from quantizer._passes import mark_dequantization
@@ -47,12 +48,16 @@ def compare(
     resize: str | None = None,
     bgr: bool = False,
     preprocess: Preprocess | None = None,
+    sample_rate: int | None = None,
+    columns: Columns | None = None,
+    label_column: Column | None = None,
     label_offset: int = 0,
     metric: Metric | None = None,
     layers: bool = True,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
+    report: StrPath | None = None,
     progress: bool = False,
 ) -> Comparison:
     """Compare one or several quantized models, from any tool, with their float model.
@@ -61,6 +66,7 @@ def compare(
     for each model, with a dictionary of real values and a label for each sample; only then are all
     outputs kept. `layers=False` leaves out the search for where the loss arises. `jobs`,
     `executor` and `scheduler` spread the samples over workers, which changes no figure.
+    `report` names a file for the page that `to_html` gives.
     """
     choose_device(device)  # Refuses an unknown one before any work is done.
     workers = Workers(jobs, executor, scheduler)
@@ -68,14 +74,21 @@ def compare(
     if not sources:
         raise OptionError("compare needs at least one quantized model")
     reference, candidates = load(float_model), [load(source) for source in sources]  # type: ignore[arg-type]
-    reading = DataOptions(mean, std, samples, resize, bgr, preprocess)
+    reading = DataOptions(mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column)
     stream = open_samples(reference._graphs, data, reading, skip_nonfinite=True, with_labels=True)
+    inputs = [file for model in (reference, *candidates) for file in model._sources]
+    inputs += [*stream.files, *profile_files(device)]
+    if report:
+        check_destination(report, inputs)
     job = ComparisonJob(reference, candidates, str(device), label_offset, metric, layers, workers)
     with closing(with_progress(stream, "Comparing", shown=progress)) as feed:
         result = job.run(part for each in feed for part in each.cut_for(c._graphs for c in candidates))
-    return replace(
-        result, normalization=stream.normalizer.used, warnings=[*result.warnings, *stream.warnings()]
+    result = replace(
+        result, normalization=stream.preparation, warnings=[*result.warnings, *stream.warnings()]
     )
+    if report:
+        write_atomically(report, result.to_html().encode())
+    return result
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from quantizer._api.batch_axis import keeps_rows_apart
 from quantizer._api.status import Log
 from quantizer._data import DataOptions, Normalizer, Sample, SampleStream
-from quantizer._formats import input_normalizations
+from quantizer._formats import input_normalizations, input_sample_rate
 from quantizer._formats.archive import class_names
 from quantizer._graph import EntryPoint, Model, entry_points
 from quantizer._text import counted
@@ -25,6 +26,7 @@ def open_samples(
 ) -> SampleStream:
     """With `skip_nonfinite` and without labels, the samples are checked as calibration data."""
     options = options or DataOptions()
+    options = replace(options, sample_rate=options.sample_rate or input_sample_rate(model))
     entries, by_position = entries or entry_points(model), input_normalizations(model)
     main = [entry.inputs for entry in entries if entry.key == entry_points(model)[0].key]
     stated = {

@@ -8,6 +8,7 @@ from quantizer import _graph
 from quantizer._api.building import prepare
 from quantizer._api.model import Model
 from quantizer._api.observing import BYTES_FOR_OBSERVING, bytes_to_observe
+from quantizer._api.settings import default_target
 from quantizer._calibration.fingerprint import Fingerprint, fingerprint
 from quantizer._errors import ModelError
 from quantizer._files import StrPath
@@ -23,7 +24,8 @@ def prepared_forms(loaded: Model, target: StrPath | None) -> tuple[Forms, list[s
 
     They run side by side, so a large model gets those of the first targets only. The others' names come back.
     """
-    first, *others = BUILT_IN if target is None else [target]
+    usual = default_target(loaded._graphs.format)
+    first, *others = dict.fromkeys([usual, *BUILT_IN]) if target is None else [target]
     forms = _forms_for(loaded, load_target(first))
     for at, name in enumerate(others):
         with suppress(ModelError):  # Quantizing for that target will say why it cannot take the model.

@@ -3,6 +3,7 @@
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -17,14 +18,14 @@ from quantizer._api.recipes import RecipeSource, open_recipe
 from quantizer._api.reference import reference_runner
 from quantizer._api.result import Result
 from quantizer._api.saved import StatisticsSource, open_statistics
-from quantizer._api.settings import choose_settings
+from quantizer._api.settings import choose_settings, profile_files
 from quantizer._api.status import status_line
 from quantizer._api.summary import fidelity_warnings, measure_outputs, page, type_counts
 from quantizer._api.tuning import EFFORTS, Tuner
 from quantizer._api.workers import Workers
 from quantizer._calibration import RANGE_METHODS
-from quantizer._data import DataOptions, Preprocess
-from quantizer._errors import DataError, check_choice
+from quantizer._data import Column, Columns, DataOptions, Preprocess, script_files
+from quantizer._errors import DataError, OptionError, check_choice
 from quantizer._evaluation import Runner
 from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._formats import read_model
@@ -76,6 +77,9 @@ def quantize(
     resize: str | None = None,
     bgr: bool = False,
     preprocess: Preprocess | None = None,
+    sample_rate: int | None = None,
+    columns: Columns | None = None,
+    label_column: Column | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -95,7 +99,10 @@ def quantize(
     check_choice("ranges", ranges or "minmax", tuple(RANGE_METHODS))
     aim = Aim(min_sqnr, max_drop, eval, metric, label_offset)
     rules = open_recipe(recipe)
+    workers = Workers(jobs, executor, scheduler)
+    loaded = load(model)
     settings = choose_settings(
+        model_format=loaded._graphs.format,
         scheme=scheme or rules.scheme,
         target=target,
         granularity=granularity or rules.granularity,
@@ -105,9 +112,7 @@ def quantize(
         input_type=input_type,
         output_type=output_type,
     )
-    workers = Workers(jobs, executor, scheduler)
 
-    loaded = load(model)
     collect_rarely(loaded._graphs)
     refuse_if_quantized(loaded._graphs)
     saved = open_statistics(stats, loaded._graphs)
@@ -116,7 +121,7 @@ def quantize(
     needs_ranges = needs_data(settings, choices)
     if calib is None and not saved and needs_ranges:
         raise DataError(_why_data_is_needed(settings))
-    reading = DataOptions(mean, std, samples, resize, bgr, preprocess)
+    reading = DataOptions(mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column)
     interface = graphs.copy()  # The target may have fixed an open batch, and then batches must be cut up.
     stream = None if calib is None else open_samples(interface, calib, reading, skip_nonfinite=True)
     trial_stream = (
@@ -128,9 +133,12 @@ def quantize(
     )
 
     sources = [*loaded._sources, *rules.files, *(file for each in saved for file in each.files)]
+    sources += [*profile_files(target), *script_files(preprocess)]
     sources += [file for each in (stream, trial_stream) if each for file in each.files]
     for path in filter(None, (report, save_recipe)):
         check_destination(path, sources)
+    if report and save_recipe and Path(report).resolve() == Path(save_recipe).resolve():
+        raise OptionError("report and save_recipe name the same file")
     if (report or aim.is_set) and stream is None and not any(each.samples for each in saved):
         raise DataError(f"{'--report' if report else 'a goal'} needs samples: give some with --calib")
     trials = spooled(trial_stream) if trial_stream else []

@@ -16,12 +16,12 @@ class Result:
         self.report = report
 
     def to_bytes(self) -> bytes:
-        """A Circle file if the target was `circle`, and otherwise a TFLite file."""
+        """In the target's format, which without a target is that of the float model."""
         return self._content[:]
 
     def save(self, path: StrPath) -> None:
         """Write atomically, converting if the name ends in the other format's extension.
 
-        Refuses to replace the float model or the data.
+        Refuses to replace any file that went into it.
         """
         write_atomically(path, in_format(self._content, format_named_by(path)), self._sources)

@@ -1,16 +1,42 @@
 """From the keywords of `quantize` to the planner's settings."""
 
+import os
+import tomllib
+from pathlib import Path
+
 from quantizer._errors import OptionError, check_choice
 from quantizer._files import StrPath
 from quantizer._numerics import DType
 from quantizer._planning import FALLBACKS, GRANULARITIES, IO_TYPES, SCHEMES, Scheme, Settings
 from quantizer._targets import Target, load_target
+from quantizer._text import read_text
 
 _BLOCK_MULTIPLE = 32  # XNNPACK takes no other blocks.
 
 
+def default_target(format: str) -> str:
+    return "circle" if format == "circle" else "litert"
+
+
+def profile_files(target: object) -> list[Path]:
+    """The user's profile and those that it extends, which no output may replace."""
+    if not isinstance(target, str | os.PathLike) or not str(target).lower().endswith(".toml"):
+        return []
+    load_target(target)  # Refuses a broken chain.
+    files = [Path(target)]
+    while (parent := _extended_by(files[-1])).lower().endswith(".toml"):
+        files.append(files[-1].parent / parent)
+    return files
+
+
+def _extended_by(profile: Path) -> str:
+    table = tomllib.loads(read_text(profile, OptionError))
+    return next((str(value) for key, value in table.items() if key.lower() == "extends"), "")
+
+
 def choose_settings(
     *,
+    model_format: str = "tflite",
     scheme: str | None = None,
     target: StrPath | Target | None = None,
     granularity: str | None = None,
@@ -31,11 +57,13 @@ def choose_settings(
     ):
         if value is not None:
             check_choice(option, value, tuple(choices))
-    profile = load_target("litert" if target is None else target)
+    profile = load_target(default_target(model_format) if target is None else target)
     chosen = SCHEMES[scheme or profile.defaults.scheme]
     if chosen.name not in profile.schemes:
+        is_implied = target is None and model_format == "circle"
         raise OptionError(
             f"{profile.name} cannot run the scheme {chosen.name}: it runs {', '.join(profile.schemes)}"
+            + ". A Circle model stays Circle: for a TFLite file, give --target litert" * is_implied
         )
     _check_weights(chosen, profile, granularity, block_size)
 

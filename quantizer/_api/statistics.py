@@ -13,11 +13,12 @@ from quantizer._api.data import open_samples
 from quantizer._api.forms import prepared_forms
 from quantizer._api.model import ModelSource, load
 from quantizer._api.saved import Statistics, StatisticsSource, lasting_names, open_statistics
+from quantizer._api.settings import profile_files
 from quantizer._api.workers import Workers
 from quantizer._calibration import EVERY_METHOD, watched_tensors
 from quantizer._calibration.fingerprint import fingerprint
 from quantizer._calibration.summary import Form, KeptSample, Summary
-from quantizer._data import DataOptions, Preprocess
+from quantizer._data import Column, Columns, DataOptions, Preprocess, script_files
 from quantizer._errors import DataError, OptionError
 from quantizer._files import StrPath
 
@@ -35,6 +36,9 @@ def calibrate(
     resize: str | None = None,
     bgr: bool = False,
     preprocess: Preprocess | None = None,
+    sample_rate: int | None = None,
+    columns: Columns | None = None,
+    label_column: Column | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -55,7 +59,7 @@ def calibrate(
     saved = open_statistics(stats, original)
     if calib is None and not saved:
         raise DataError("give some typical inputs with --calib (calib= in Python), or statistics to merge")
-    reading = DataOptions(mean, std, samples, resize, bgr, preprocess)
+    reading = DataOptions(mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column)
     stream = None if calib is None else open_samples(original, calib, reading, skip_nonfinite=True)
 
     forms, left_out = prepared_forms(loaded, target)
@@ -76,7 +80,7 @@ def calibrate(
         data.warnings,
     )
     inputs = [*loaded._sources, *(stream.files if stream else ()), *(f for each in saved for f in each.files)]
-    statistics = Statistics(summary, inputs)
+    statistics = Statistics(summary, [*inputs, *profile_files(target), *script_files(preprocess)])
     statistics.warnings += [] if stream else unused_data_options(reading)
     if left_out and statistics.kept_samples < statistics.samples:
         statistics.warnings.append(

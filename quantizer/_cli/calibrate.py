@@ -49,7 +49,7 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     from quantizer._api.statistics import calibrate
 
     output = output or model.with_name(f"{model.stem}.stats")
-    check_destination(output, [model, *settings["stats"], *filter(None, [calib])])
+    check_destination(output, options.named_inputs(model, calib, **settings))
     statistics = calibrate(model, calib, progress=True, **settings)
     statistics.save(output)
 

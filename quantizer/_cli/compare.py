@@ -12,7 +12,6 @@ import click
 from quantizer._cli import options, worker_options
 from quantizer._cli.output import GOAL_MISSED, say_aside, say_result
 from quantizer._errors import DataError
-from quantizer._files import check_destination, write_atomically
 
 if TYPE_CHECKING:
     from quantizer._reporting.comparison import Comparison
@@ -50,12 +49,8 @@ def command(
     """Show what each QUANTIZED file lost against the float MODEL, where, and what to do about it."""
     from quantizer._api.comparison import compare
 
-    if report:
-        check_destination(report, [model, *quantized, data])
-    comparison = compare(model, quantized, data, progress=True, **settings)
+    comparison = compare(model, quantized, data, report=report, progress=True, **settings)
     misses = [f"goal missed: {miss}" for miss in _misses(comparison, min_sqnr, max_drop)]
-    if report:
-        write_atomically(report, comparison.to_html().encode())
     say_result(
         str(comparison) + (f"\nWrote {report}" if report else ""), comparison.to_dict(), as_json=as_json
     )

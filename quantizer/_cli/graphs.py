@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -84,7 +85,9 @@ def convert(model: Path, output: Path | None, as_json: bool) -> None:
     options.sample,
     epilog="Example: quantize inspect model.int8.tflite",
 )
-def inspect(model: Path, target: str | None, plan: bool, data: Path | None, as_json: bool) -> None:
+def inspect(
+    model: Path, target: str | None, plan: bool, data: Path | None, as_json: bool, **settings: Any
+) -> None:
     """Show each layer of MODEL with its type, size, parameters and marks, and any broken rule."""
     from quantizer._api.model import load
     from quantizer._reporting import inspect_model
@@ -104,7 +107,8 @@ def inspect(model: Path, target: str | None, plan: bool, data: Path | None, as_j
     from quantizer._reporting.plan import plan_lines
 
     runtime = Runtime(loaded)
-    traced = runtime._plan(sample_inputs(loaded, runtime._entry(None), data), None, timed=False)
+    inputs = sample_inputs(loaded, runtime._entry(None), data, options.take_data_options(settings))
+    traced = runtime._plan(inputs, None, timed=False)
     say_result(
         "\n".join(plan_lines(traced)), {**inspection.to_dict(), "plan": asdict(traced)}, as_json=as_json
     )

@@ -1,10 +1,14 @@
 """Arguments and flags that several actions share."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from quantizer._data import DataOptions
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -50,10 +54,9 @@ def _numbers(text: str) -> list[float]:
         raise ValueError(f"{text!r} is not a number, or a list of numbers with commas") from None
 
 
-data = together(
+reading = together(
     click.option("--mean", type=_numbers, metavar="A[,B,C]", help="Subtract this from the raw values."),
     click.option("--std", type=_numbers, metavar="A[,B,C]", help="Then divide by this."),
-    click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Use the first N samples only."),
     click.option(
         "--resize",
         type=click.Choice(["stretch", "crop", "letterbox", "none"]),
@@ -61,7 +64,42 @@ data = together(
     ),
     click.option("--bgr", is_flag=True, help="The model takes blue, green, red."),
     click.option("--preprocess", metavar="FILE.py:FUNCTION", help="Pass each sample through this function."),
+    click.option(
+        "--sample-rate",
+        type=int,
+        metavar="HZ",
+        help="The model's rate, to which recordings are resampled.  [default: from its metadata]",
+    ),
+    click.option(
+        "--columns", metavar="A,B,...", help="A table's input columns, in order: names, or numbers from 1."
+    ),
+    click.option("--label-column", metavar="COLUMN", help="The column of a table that holds the labels."),
 )
+data = together(
+    click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Use the first N samples only."),
+    reading,
+)
+
+
+def take_data_options(settings: dict[str, Any]) -> "DataOptions":
+    """Removes the flags of `data` from a command's settings."""
+    from quantizer._data import DataOptions
+
+    names = [field.name for field in fields(DataOptions) if field.name in settings]
+    return DataOptions(**{name: settings.pop(name) for name in names})
+
+
+def named_inputs(*paths: Path | None, **settings: Any) -> list[Path]:
+    """The files that a command line names, so that an output among them is refused before the work."""
+    from quantizer._api.settings import profile_files
+    from quantizer._data import script_files
+
+    return [
+        *filter(None, [*paths, settings.get("recipe"), settings.get("eval"), *settings.get("stats", ())]),
+        *profile_files(settings.get("target") or settings.get("device")),
+        *script_files(settings.get("preprocess")),
+    ]
+
 
 where = click.option(
     "--device",
@@ -89,9 +127,12 @@ device = together(
     click.option("--signature", metavar="KEY", help="The signature to run.  [default: the first]"),
 )
 
-sample = click.option(
-    "--data",
-    type=PATH,
-    metavar="DATA",
-    help="Run on its first sample, as dynamic shapes need.  [default: random]",
+sample = together(
+    click.option(
+        "--data",
+        type=PATH,
+        metavar="DATA",
+        help="Run on its first sample, as dynamic shapes need.  [default: random]",
+    ),
+    reading,
 )

@@ -20,7 +20,9 @@ from quantizer._files import check_destination, format_named_by
         help="A folder of images or arrays, or a .npy or .npz file.",
     ),
     stats_option,
-    click.option("-o", "--output", type=options.PATH, metavar="OUT", help="[default: MODEL.SCHEME.tflite]"),
+    click.option(
+        "-o", "--output", type=options.PATH, metavar="OUT", help="[default: MODEL.SCHEME.tflite, or .circle]"
+    ),
     click.option("--recipe", type=options.PATH, metavar="FILE.toml", help="Choices for single layers."),
     options.report,
     options.data,
@@ -69,19 +71,21 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     from quantizer._api.model import load
     from quantizer._api.quantization import quantize
     from quantizer._api.recipes import Recipe
+    from quantizer._api.settings import default_target
     from quantizer._reporting.report import summary
     from quantizer._targets import load_target
 
     loaded = load(model)
-    if settings["target"] is None and output and format_named_by(output) == "circle":
-        settings["target"] = "circle"
-    target = load_target(settings["target"] or "litert")
+    if settings["target"] is None and (named := format_named_by(output)):
+        settings["target"] = default_target(named)
+    target = load_target(settings["target"] or default_target(loaded._graphs.format))
     if output and (target.format, format_named_by(output)) == ("circle", "tflite"):
         raise click.UsageError(f"the target {target.name} gives a Circle file, so -o must not end in .tflite")
+    inputs = options.named_inputs(model, calib, **settings)
     recipe = settings["recipe"] = Recipe(settings["recipe"])
     scheme = settings["scheme"] or recipe.scheme or target.defaults.scheme
     output = output or model.with_name(f"{model.stem}.{scheme}.{target.format}")
-    check_destination(output, [model, *recipe.files])  # Before the work, and not after it.
+    check_destination(output, inputs)  # Before the work, and not after it.
     written = [path.resolve() for path in (output, settings["report"], settings["save_recipe"]) if path]
     if len(set(written)) < len(written):
         raise click.UsageError("two of -o, --report and --save-recipe name the same file")

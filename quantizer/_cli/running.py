@@ -30,37 +30,24 @@ if TYPE_CHECKING:
     epilog="Example: quantize run model.int8.tflite --data images/ -o outputs.npz",
 )
 def run(
-    model: Path,
-    data: Path,
-    output: Path | None,
-    mean: list[float] | None,
-    std: list[float] | None,
-    samples: int | None,
-    signature: str | None,
-    as_json: bool,
-    resize: str | None,
-    bgr: bool,
-    preprocess: str | None,
-    **device: Any,
+    model: Path, data: Path, output: Path | None, signature: str | None, as_json: bool, **settings: Any
 ) -> None:
     """Run MODEL on every sample of DATA."""
     from quantizer._api.batches import as_npz, run_all
     from quantizer._api.data import open_samples
     from quantizer._api.model import load
     from quantizer._api.runtime import Runtime
-    from quantizer._data import DataOptions
 
-    loaded = load(model)
-    runtime = Runtime(loaded, **device)
-    reading = DataOptions(mean, std, samples, resize, bgr, preprocess)
+    loaded, reading = load(model), options.take_data_options(settings)
+    runtime = Runtime(loaded, **settings)
     stream = open_samples(loaded._graphs, data, reading, entries=[runtime._entry(signature)])
     if output:
-        check_destination(output, [model, *stream.files])
+        check_destination(output, options.named_inputs(model, *stream.files, **settings))
     count, arrays = run_all(runtime, stream)
     if output:
         write_atomically(output, as_npz(arrays))
 
-    rows = [("Samples", str(count)), *(("Normalization", line) for line in stream.normalizer.used)]
+    rows = [("Samples", str(count)), *(("Normalization", line) for line in stream.preparation)]
     for name, array in arrays.items():
         values = (
             f", from {array.min():.4g} to {array.max():.4g}"
@@ -70,14 +57,14 @@ def run(
         rows.append(("Output", f"{shorten(name)}  {array.dtype}{list(array.shape)}{values}"))
     fields = {
         "samples": count,
-        "normalization": stream.normalizer.used,
+        "normalization": stream.preparation,
         "outputs": [
             {"name": name, "type": str(a.dtype), "shape": list(a.shape)} for name, a in arrays.items()
         ],
         "file": output and str(output),
     }
     lines = [*table([*rows, _kernel_row(runtime)]), *([f"Wrote {output}"] if output else [])]
-    _finish(runtime, device["device"], lines, fields, as_json)
+    _finish(runtime, settings["device"], lines, fields, as_json)
     for warning in stream.warnings():
         say_aside(f"warning: {warning}")
 
@@ -89,7 +76,7 @@ def run(
     epilog="Example: quantize bench model.int8.tflite --threads 2 --profile",
 )
 def bench(
-    model: Path, data: Path | None, signature: str | None, profile: bool, as_json: bool, **device: Any
+    model: Path, data: Path | None, signature: str | None, profile: bool, as_json: bool, **settings: Any
 ) -> None:
     """Time one inference of MODEL."""
     from quantizer._api.batches import sample_inputs, time_runs
@@ -98,22 +85,22 @@ def bench(
     from quantizer._reporting.plan import plan_lines
     from quantizer._runtime import DEVICES
 
-    if profile and device["device"] != "cpu":
+    if profile and settings["device"] != "cpu":
         raise click.UsageError("--profile is for the cpu device")
-    loaded = load(model)
-    runtime = Runtime(loaded, **device)
-    inputs = sample_inputs(loaded, runtime._entry(signature), data)
+    loaded, reading = load(model), options.take_data_options(settings)
+    runtime = Runtime(loaded, **settings)
+    inputs = sample_inputs(loaded, runtime._entry(signature), data, reading)
     timing = time_runs(runtime, inputs, signature)
     rows = [
         ("Latency", f"{timing.median_ms:.3f} ms median, {timing.best_ms:.3f} ms best of {timing.runs} runs"),
         ("First run", f"{timing.first_ms:.0f} ms, with compiling"),
         _kernel_row(runtime),
     ]
-    lines, fields = table(rows), {**asdict(timing), "threads": device["threads"]}
-    if device["device"] not in DEVICES:
+    lines, fields = table(rows), {**asdict(timing), "threads": settings["threads"]}
+    if settings["device"] not in DEVICES:
         from quantizer._api.simulation import simulate
 
-        simulation = simulate(loaded, device["device"])
+        simulation = simulate(loaded, settings["device"])
         estimate = simulation.milliseconds + simulation.cpu_milliseconds
         if simulation.has_accelerator:
             lines += [
@@ -123,7 +110,7 @@ def bench(
     if profile:
         plan = runtime._plan(inputs, signature, timed=True)
         lines, fields = [*plan_lines(plan), "", *lines], {**fields, "plan": asdict(plan)}
-    _finish(runtime, device["device"], lines, fields, as_json)
+    _finish(runtime, settings["device"], lines, fields, as_json)
 
 
 def _kernel_row(runtime: Runtime) -> tuple[str, str]:

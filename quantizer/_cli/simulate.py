@@ -24,7 +24,7 @@ def command(model: Path, target: str, report: Path | None, require_full: bool, a
     from quantizer._api.simulation import simulate
 
     if report:
-        check_destination(report, [model, Path(target)])
+        check_destination(report, options.named_inputs(model, target=target))
     simulation = simulate(model, target)
     if report:
         write_atomically(report, simulation.to_html().encode())

@@ -1,7 +1,18 @@
 """From files, arrays and iterables to samples that fit a model's inputs."""
 
 from quantizer._data.normalization import Normalizer
-from quantizer._data.options import DataOptions, Preprocess
+from quantizer._data.options import Column, Columns, DataOptions, Preprocess, script_files
+from quantizer._data.reading import is_remark
 from quantizer._data.samples import Sample, SampleStream
 
-__all__ = ["DataOptions", "Normalizer", "Preprocess", "Sample", "SampleStream"]
+__all__ = [
+    "Column",
+    "Columns",
+    "DataOptions",
+    "Normalizer",
+    "Preprocess",
+    "Sample",
+    "SampleStream",
+    "is_remark",
+    "script_files",
+]

@@ -33,7 +33,7 @@ _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 @dataclass(frozen=True)
 class Listing:
     files: list[Path]
-    total: int = 1  # Before the limit.
+    every_file: list[Path]  # Before the limit.
     ignored: int = 0
     warning: str | None = None
 
@@ -53,7 +53,7 @@ def find_files(source: Path, limit: int | None, raw_sizes: Container[int | None]
             raise DataError(f"{source} holds statistics and not samples: give it to --stats")
         if not kind_of(source) and source.stat().st_size not in raw_sizes:
             raise DataError(f"{source} is not of a kind that is read: a folder, a list file, or {_FORMS}")
-        return Listing([source])
+        return Listing([source], [source])
 
     everything = _walk(source, seen=set())
     candidates = [(path, kind_of(path)) for path in everything if not _is_litter(path)]
@@ -70,9 +70,7 @@ def find_files(source: Path, limit: int | None, raw_sizes: Container[int | None]
             f"read {counted(len(files), 'file')} such as {files[0]}, and not the {len(rivals)} such as "
             f"{rivals[0]}: keep each kind of data in a folder of its own"
         )
-    return Listing(
-        sorted(_from_each_folder(files)[:limit]), len(files), len(everything) - len(files), warning
-    )
+    return Listing(sorted(_from_each_folder(files)[:limit]), files, len(everything) - len(files), warning)
 
 
 def _walk(folder: Path, seen: set[Path]) -> list[Path]:

@@ -21,10 +21,13 @@ _SPELLINGS: tuple[Callable[[PurePosixPath], str], ...] = (
 )
 
 
+def label_table(folder: Path) -> Path | None:
+    return next((path for path in sorted(folder.iterdir()) if path.name.lower() in _TABLE_NAMES), None)
+
+
 def file_labels(folder: Path, files: Sequence[Path], class_names: Sequence[str]) -> dict[Path, int]:
     """`class_names` are the model's own, if it carries any. Empty if the folder has no labels."""
-    table = next((path for path in sorted(folder.iterdir()) if path.name.lower() in _TABLE_NAMES), None)
-    if table:
+    if table := label_table(folder):
         names, classes = _read_table(table, folder, files)
     else:
         classes = {p.name for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__"))}

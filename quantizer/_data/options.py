@@ -1,7 +1,8 @@
 """How the user wants data to be read. Every function that reads data takes these as keywords."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ from numpy.typing import ArrayLike
 from quantizer._errors import OptionError, check_choice
 
 Preprocess = Callable[[Any], Any] | str  # A function, or "file.py:function".
+Column = str | int  # A name in the header, or a number counted from 1.
+Columns = Sequence[Column] | str  # A string holds them with commas between.
 
+_SAMPLE_RATES = range(100, 1_000_001)
 RESIZE_METHODS = ("stretch", "crop", "letterbox", "none")
 
 
@@ -22,9 +26,21 @@ class DataOptions:
     resize: str | None = None  # None stretches image files, and leaves arrays alone.
     bgr: bool = False
     preprocess: Preprocess | None = None
+    sample_rate: int | None = None  # The model's, in Hz.
+    columns: Columns | None = None
+    label_column: Column | None = None
 
     def __post_init__(self) -> None:
         if self.samples is not None and (not isinstance(self.samples, int | np.integer) or self.samples < 1):
             raise OptionError(f"samples must be a whole number of at least 1, not {self.samples!r}")
         if self.resize is not None:
             check_choice("resize", self.resize, RESIZE_METHODS)
+        if self.sample_rate is not None and self.sample_rate not in _SAMPLE_RATES:
+            raise OptionError(
+                f"the sample rate must be a whole number of Hz, such as 16000, not {self.sample_rate!r}"
+            )
+
+
+def script_files(preprocess: Preprocess | None) -> list[Path]:
+    """The file of a preprocess function that is given by name, which no output may replace."""
+    return [Path(preprocess.rpartition(":")[0])] if isinstance(preprocess, str) else []

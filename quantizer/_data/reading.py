@@ -11,6 +11,7 @@ from quantizer._data.audio import as_windows, load_wav
 from quantizer._data.files import Kind
 from quantizer._data.fitting import bind
 from quantizer._data.labels import class_numbers, one_spelling
+from quantizer._data.options import DataOptions
 from quantizer._data.raw import from_bytes, load_raw
 from quantizer._data.sources import File, Parts
 from quantizer._data.stored import load_numpy
@@ -18,6 +19,13 @@ from quantizer._data.tables import fit_table, load_table
 from quantizer._errors import DataError
 from quantizer._graph import Port
 from quantizer._text import counted
+
+_TOPICS = ("columns: ", "recordings: ", "images: ")
+
+
+def is_remark(line: str) -> bool:
+    """Whether a line of a report's `normalization` only tells how some files were read."""
+    return line.startswith(_TOPICS)
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,16 @@ class Content:
 class Reader:
     """Everything but images. It keeps what the user should be told."""
 
+    options: DataOptions
     class_names: Sequence[str]
-    has_preprocess: bool  # If so, a file need not fit the model.
+    remarks: list[str] = field(default_factory=list)  # For the summary. Each starts with one of _TOPICS.
     notes: dict[str, str] = field(default_factory=dict)  # Each with the first file that it applies to.
     _rates: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def has_preprocess(self) -> bool:
+        """If so, a file need not fit the model."""
+        return self.options.preprocess is not None
 
     def warnings(self) -> list[str]:
         found = [f"{note} (the first is {path})" for note, path in self.notes.items()]

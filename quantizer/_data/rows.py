@@ -37,7 +37,7 @@ class Cutter:
         self._resize, self._has_batch = options.resize, has_batch
         self._function = None if options.preprocess is None else load_function(options.preprocess)
         self._with_labels = class_names is not None
-        self.reader = Reader(class_names or (), has_preprocess=self._function is not None)
+        self.reader = Reader(options, class_names or ())
 
     def rows(self, record: Record, ports: Sequence[Port]) -> Iterator[Row]:
         with naming(record.label):

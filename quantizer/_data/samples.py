@@ -11,7 +11,7 @@ import numpy as np
 from quantizer._data.fitting import fits, fitted_shape
 from quantizer._data.images import image_layout
 from quantizer._data.normalization import Normalizer
-from quantizer._data.options import DataOptions
+from quantizer._data.options import DataOptions, script_files
 from quantizer._data.rows import BatchTest, Cutter, Row
 from quantizer._data.sources import Record, naming, open_source
 from quantizer._data.suspicion import Mentions, Suspicions
@@ -69,7 +69,8 @@ class SampleStream:
         self._batch_verdicts: dict[tuple[Port, ...], bool] = {}
         self._cutter = Cutter(options, class_names, self._has_batch)
         self._source = open_source(source, entries, options.samples, class_names)
-        self.files, self.ignored_files = self._source.files, self._source.ignored_files
+        self.files = [*self._source.files, *script_files(options.preprocess)]
+        self.ignored_files = self._source.ignored_files
         self._taken: Counter[EntryPoint] = Counter()
         self._skipped: dict[str, Mentions] = defaultdict(lambda: Mentions(10))  # By input.
         self._in_record: int | None = None
@@ -81,6 +82,11 @@ class SampleStream:
         """The number of samples, as far as it is known by now."""
         count = self._in_record if self._source.count == 1 else self._source.count
         return min(filter(None, (count, self._options.samples)), default=None)
+
+    @property
+    def preparation(self) -> list[str]:
+        """What was done to the samples so far, in words: each normalization, then the reader's remarks."""
+        return [*self.normalizer.used, *self._cutter.reader.remarks]
 
     def __iter__(self) -> Iterator[Sample]:
         partial: dict[EntryPoint, list[Sample]] = defaultdict(list)

@@ -11,7 +11,7 @@ from typing import Any
 from quantizer._data import hdf5
 from quantizer._data.files import LIST_SUFFIXES, Kind, find_files, kind_of, read_list
 from quantizer._data.fitting import fits
-from quantizer._data.labels import file_labels
+from quantizer._data.labels import file_labels, label_table
 from quantizer._data.raw import sample_bytes
 from quantizer._errors import DataError
 from quantizer._graph import EntryPoint
@@ -54,7 +54,7 @@ class Record:
 class Source:
     records: Iterable[Record]
     count: int | None
-    files: list[Path] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)  # No output may replace these.
     ignored_files: int = 0
     warning: str | None = None
 
@@ -127,14 +127,16 @@ def _open_path(
     listing = find_files(path, limit, raw_sizes)
     files, count = listing.files, len(listing.files)
     labels = file_labels(path, files, class_names) if class_names is not None and path.is_dir() else {}
-    origin = Origin.WHOLE if listing.total == 1 else Origin.FILE
+    origin = Origin.WHOLE if len(listing.every_file) == 1 else Origin.FILE
     if count == 1 and kind_of(files[0]) is Kind.HDF5:
         with naming(str(files[0])):
             count, _ = hdf5.one_layout(files[0]) or (1, False)
     records = (
         record for file in files for record in _file_records(file, origin, (labels[file],) if labels else ())
     )
-    return Source(records, count, files, listing.ignored, listing.warning)
+    table = label_table(path) if path.is_dir() else None
+    inputs = [*listing.every_file, *filter(None, [table])]
+    return Source(records, count, inputs, listing.ignored, listing.warning)
 
 
 def _file(path: Path) -> File:

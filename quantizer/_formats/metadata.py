@@ -1,18 +1,21 @@
-"""The one part of TFLITE_METADATA that we use: how each input is normalized."""
+"""The parts of TFLITE_METADATA that we use: how each input is normalized, and the rate of audio."""
 
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from flatbuffers.number_types import Float32Flags
+from flatbuffers.number_types import Float32Flags, Uint32Flags
 from flatbuffers.table import Table
 
 from quantizer._graph import Model
 
 # LiteRT ships no bindings for the metadata schema. These are the slots of the fields on our path.
-_SUBGRAPHS, _INPUT_TENSORS, _PROCESS_UNITS = 3, 2, 4
-_UNIT_TYPE, _UNIT_OPTIONS, _MEAN, _STD = 0, 1, 0, 1
-_NORMALIZATION_OPTIONS = 1
+_SUBGRAPHS, _INPUT_TENSORS, _CONTENT, _PROCESS_UNITS = 3, 2, 3, 4
+_UNION_TYPE, _UNION_VALUE, _MEAN, _STD, _SAMPLE_RATE = 0, 1, 0, 1, 0
+_NORMALIZATION_OPTIONS, _AUDIO_PROPERTIES = 1, 4  # Types within their unions.
+
+_Fact = TypeVar("_Fact")
 
 
 class Normalization(NamedTuple):
@@ -21,6 +24,15 @@ class Normalization(NamedTuple):
 
 
 def input_normalizations(model: Model) -> dict[int, Normalization]:
+    return _of_each_input(model, _normalization)
+
+
+def input_sample_rate(model: Model) -> int | None:
+    """In Hz, of the first input that is described as audio."""
+    return next(iter(_of_each_input(model, _sample_rate).values()), None)
+
+
+def _of_each_input(model: Model, read: Callable[[Any], _Fact | None]) -> dict[int, _Fact]:
     """By the position of the input in the first subgraph. Unreadable metadata counts as none."""
     content = model.find_metadata("TFLITE_METADATA")
     if not content or content[4:8] != b"M001":
@@ -28,11 +40,10 @@ def input_normalizations(model: Model) -> dict[int, Normalization]:
     try:
         root = Table(content, struct.unpack_from("<I", content)[0])
         return {
-            position: normalization
+            position: fact
             for subgraph in _tables(root, _SUBGRAPHS)[:1]
             for position, tensor in enumerate(_tables(subgraph, _INPUT_TENSORS))
-            for unit in _tables(tensor, _PROCESS_UNITS)
-            if (normalization := _normalization(unit))
+            if (fact := read(tensor))
         }
     except (struct.error, IndexError, ValueError, TypeError):
         return {}
@@ -54,10 +65,26 @@ def _floats(table: Any, slot: int) -> tuple[float, ...]:
     return tuple(np.asarray(table.GetVectorAsNumpy(Float32Flags, field)).tolist()) if field else ()
 
 
-def _normalization(unit: Any) -> Normalization | None:
-    kind, field = _field(unit, _UNIT_TYPE), _field(unit, _UNIT_OPTIONS)
-    if not (kind and field) or unit.Bytes[unit.Pos + kind] != _NORMALIZATION_OPTIONS:
-        return None
-    options = Table(unit.Bytes, unit.Indirect(unit.Pos + field))
-    mean, std = _floats(options, _MEAN), _floats(options, _STD)
-    return Normalization(mean, std) if mean and std else None
+def _child(table: Any, slot: int) -> Any:
+    field = _field(table, slot)
+    return Table(table.Bytes, table.Indirect(table.Pos + field)) if field else None
+
+
+def _union(table: Any, wanted_type: int) -> Any:
+    field = _field(table, _UNION_TYPE)
+    return _child(table, _UNION_VALUE) if field and table.Bytes[table.Pos + field] == wanted_type else None
+
+
+def _normalization(tensor: Any) -> Normalization | None:
+    for unit in reversed(_tables(tensor, _PROCESS_UNITS)):
+        options = _union(unit, _NORMALIZATION_OPTIONS)
+        if options and (mean := _floats(options, _MEAN)) and (std := _floats(options, _STD)):
+            return Normalization(mean, std)
+    return None
+
+
+def _sample_rate(tensor: Any) -> int | None:
+    content = _child(tensor, _CONTENT)
+    audio = content and _union(content, _AUDIO_PROPERTIES)
+    field = audio and _field(audio, _SAMPLE_RATE)
+    return int(audio.Get(Uint32Flags, audio.Pos + field)) if field else None
