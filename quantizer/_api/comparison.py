@@ -51,6 +51,7 @@ def compare(
     sample_rate: int | None = None,
     columns: Columns | None = None,
     label_column: Column | None = None,
+    white_level: float | None = None,
     label_offset: int = 0,
     metric: Metric | None = None,
     layers: bool = True,
@@ -74,7 +75,9 @@ def compare(
     if not sources:
         raise OptionError("compare needs at least one quantized model")
     reference, candidates = load(float_model), [load(source) for source in sources]  # type: ignore[arg-type]
-    reading = DataOptions(mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column)
+    reading = DataOptions(
+        mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
+    )
     stream = open_samples(reference._graphs, data, reading, skip_nonfinite=True, with_labels=True)
     inputs = [file for model in (reference, *candidates) for file in model._sources]
     inputs += [*stream.files, *profile_files(device)]

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Generator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,8 +24,7 @@ def open_samples(
     with_labels: bool = False,
 ) -> SampleStream:
     """With `skip_nonfinite` and without labels, the samples are checked as calibration data."""
-    options = options or DataOptions()
-    options = replace(options, sample_rate=options.sample_rate or input_sample_rate(model))
+    options = (options or DataOptions()).with_stated_rate(input_sample_rate(model))
     entries, by_position = entries or entry_points(model), input_normalizations(model)
     main = [entry.inputs for entry in entries if entry.key == entry_points(model)[0].key]
     stated = {

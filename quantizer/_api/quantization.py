@@ -80,6 +80,7 @@ def quantize(
     sample_rate: int | None = None,
     columns: Columns | None = None,
     label_column: Column | None = None,
+    white_level: float | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -121,7 +122,9 @@ def quantize(
     needs_ranges = needs_data(settings, choices)
     if calib is None and not saved and needs_ranges:
         raise DataError(_why_data_is_needed(settings))
-    reading = DataOptions(mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column)
+    reading = DataOptions(
+        mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
+    )
     interface = graphs.copy()  # The target may have fixed an open batch, and then batches must be cut up.
     stream = None if calib is None else open_samples(interface, calib, reading, skip_nonfinite=True)
     trial_stream = (

@@ -39,6 +39,7 @@ def calibrate(
     sample_rate: int | None = None,
     columns: Columns | None = None,
     label_column: Column | None = None,
+    white_level: float | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -59,7 +60,9 @@ def calibrate(
     saved = open_statistics(stats, original)
     if calib is None and not saved:
         raise DataError("give some typical inputs with --calib (calib= in Python), or statistics to merge")
-    reading = DataOptions(mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column)
+    reading = DataOptions(
+        mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
+    )
     stream = None if calib is None else open_samples(original, calib, reading, skip_nonfinite=True)
 
     forms, left_out = prepared_forms(loaded, target)

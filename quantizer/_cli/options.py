@@ -74,6 +74,9 @@ reading = together(
         "--columns", metavar="A,B,...", help="A table's input columns, in order: names, or numbers from 1."
     ),
     click.option("--label-column", metavar="COLUMN", help="The column of a table that holds the labels."),
+    click.option(
+        "--white-level", type=float, metavar="N", help="The value of white in 16-bit, 32-bit or float images."
+    ),
 )
 data = together(
     click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Use the first N samples only."),

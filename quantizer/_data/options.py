@@ -1,7 +1,8 @@
 """How the user wants data to be read. Every function that reads data takes these as keywords."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class DataOptions:
     sample_rate: int | None = None  # The model's, in Hz.
     columns: Columns | None = None
     label_column: Column | None = None
+    white_level: float | None = None  # Of images with more than 8 bits.
 
     def __post_init__(self) -> None:
         if self.samples is not None and (not isinstance(self.samples, int | np.integer) or self.samples < 1):
@@ -39,6 +41,20 @@ class DataOptions:
             raise OptionError(
                 f"the sample rate must be a whole number of Hz, such as 16000, not {self.sample_rate!r}"
             )
+        white = self.white_level
+        if white is not None and not (isinstance(white, Real) and 0 < float(white) < np.inf):
+            raise OptionError(f"the white level must be a number above 0, such as 4095, not {white!r}")
+
+    def with_stated_rate(self, rate: int | None) -> "DataOptions":
+        """With the sample rate of the model's metadata. Only a preprocess function may want another."""
+        if rate is None or rate not in _SAMPLE_RATES:
+            return self
+        if self.sample_rate not in (None, rate) and self.preprocess is None:
+            raise OptionError(
+                f"the model's metadata says that it takes {rate} Hz, not {self.sample_rate}: "
+                "leave out --sample-rate, and recordings at any rate are resampled"
+            )
+        return replace(self, sample_rate=self.sample_rate or rate)
 
 
 def script_files(preprocess: Preprocess | None) -> list[Path]:
