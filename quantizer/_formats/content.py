@@ -11,24 +11,27 @@ from typing import IO, Any, TypeAlias
 
 from quantizer._graph import storage
 
+_DESCRIPTORS = Path("/dev/fd")  # Names even a file that has none. Windows lacks it.
+
 
 class MappedFile(mmap.mmap):
     """Has a length and slices, as bytes do. Its pages are the system's to load and to drop."""
 
-    _path: str
+    path: str | None  # Opens this very file for as long as the mapping lives.
 
     @classmethod
-    def of(cls, file: IO[bytes]) -> "MappedFile":
+    def of(cls, file: IO[bytes], name: str | None = None) -> "MappedFile":
+        """A temporary file must get no `name`: Windows refuses to open it again."""
         descriptor = os.dup(file.fileno())
         mapped = cls(descriptor, 0, access=mmap.ACCESS_READ)
         weakref.finalize(mapped, os.close, descriptor)
-        by_descriptor = Path("/dev/fd", str(descriptor))
-        mapped._path = str(by_descriptor if by_descriptor.exists() else file.name)
+        by_descriptor = _DESCRIPTORS / str(descriptor)
+        mapped.path = str(by_descriptor) if by_descriptor.exists() else name
         return mapped
 
     def __fspath__(self) -> str:
-        """Opens this very file for as long as the mapping lives, even if it has no name any more."""
-        return self._path
+        assert self.path
+        return self.path
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bytes, (self[:],)
@@ -43,7 +46,7 @@ def read_content(path: Path, check_start: Callable[[bytes], object]) -> Content:
         start = file.read(8)
         check_start(start)
         if os.fstat(file.fileno()).st_size > storage.MEMORY_BUDGET:
-            return MappedFile.of(file)
+            return MappedFile.of(file, str(path.absolute()))
         if not file.seekable():
             return start + file.read()
         file.seek(0)

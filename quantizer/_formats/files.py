@@ -23,5 +23,7 @@ def for_litert(content: Content) -> dict[str, object]:
     if format_of(content) != "tflite":
         convert_model(model := read_model(content), "tflite", to_run=True)
         content = write_content(model)
+    if not (isinstance(content, MappedFile) and content.path):
+        return {"model_content": content[:]}
     # The path is the mapping itself, so that a converted file lasts until the interpreter has opened it.
-    return {"model_path": content} if isinstance(content, MappedFile) else {"model_content": content}
+    return {"model_path": content}

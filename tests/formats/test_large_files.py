@@ -62,6 +62,16 @@ def test_a_mapped_file_runs_even_once_it_is_gone(low_limits, tmp_path, name, dev
     assert sqnr(LiteRT(content).raw(inputs)[0], output) > 100
 
 
+@pytest.mark.parametrize("name", ["model.tflite", "model.circle"])
+def test_without_dev_fd_no_temporary_file_is_opened_by_name(low_limits, monkeypatch, tmp_path, name):
+    """As on Windows, which refuses that. A Circle file reaches LiteRT through a temporary one."""
+    monkeypatch.setattr("quantizer._formats.content._DESCRIPTORS", tmp_path / "missing")
+    content, inputs = layers(2, 8)
+    quantizer.load(content).save(tmp_path / name)
+    (output,) = quantizer.Runtime(tmp_path / name, "litert").run(inputs).values()
+    assert sqnr(LiteRT(content).raw(inputs)[0], output) > 100
+
+
 def test_a_mapped_file_can_be_sent_to_a_worker(low_limits, tmp_path):
     (tmp_path / "model").write_bytes(content := with_labels())
     sent = pickle.loads(pickle.dumps(quantizer.load(tmp_path / "model")._content))
