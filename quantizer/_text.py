@@ -1,18 +1,16 @@
 """Text on its way in, from users' files, and on its way out, in messages."""
 
-import codecs
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-_MARKED_ENCODINGS = (  # The mark of UTF-32 starts with that of UTF-16.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def read_text(path: str | os.PathLike[str], error: type[Exception], limit: int = 16_000_000) -> str:
     """A text file however it was saved, with "\\n" for line ends. Raises `error`, also past `limit` bytes."""
+    from charset_normalizer import from_bytes
+
     try:
         with Path(path).open("rb") as file:
             content = file.read(limit + 1)
@@ -20,20 +18,13 @@ def read_text(path: str | os.PathLike[str], error: type[Exception], limit: int =
         raise error(f"cannot read {path}: {cause.strerror or cause}") from cause
     if len(content) > limit:
         raise error(f"cannot read {path}: it is larger than the limit of {size_text(limit)}")
-    text = _decode(content)
-    if "\0" in text:
-        raise error(f"cannot read {path}: it is not a text file")
+    # The first encoding that fits is wanted. Scored as prose, "±" in UTF-8 would lose to "Â±".
+    match = from_bytes(
+        content, steps=1, chunk_size=1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise error(f"cannot read {path}: it is not a text file in UTF-8, UTF-16 or Windows-1252")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(content: bytes) -> str:
-    for marks, encoding in _MARKED_ENCODINGS:
-        if content.startswith(marks):
-            return content.decode(encoding, errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def printable(text: str) -> str:

@@ -13,6 +13,13 @@ def test_text_is_the_same_however_it_was_saved(encoding, end, tmp_path):
     assert read_text(tmp_path / "a", OptionError) == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["", "±", "“x”", "1€234", "file,label\n™.png,°C", "# coding: utf-16\né"])
+def test_text_that_is_no_prose_is_not_garbled(text, encoding, tmp_path):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a", OptionError) == text
+
+
 @pytest.mark.parametrize(
     ("name", "cause"), [("missing", "No such file"), ("binary", "not a text file"), ("long", "limit of 10 B")]
 )

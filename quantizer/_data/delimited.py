@@ -26,7 +26,7 @@ def read_cells(path: Path) -> tuple[list[Line], str]:
     if stated := re.fullmatch(r'"?sep=(.)"?', lines[0], re.IGNORECASE):  # Excel's way to say it.
         separator, lines[0] = stated[1], ""
     else:
-        separator = _separator([line for line in lines if line.strip()][-100:])
+        separator = _separator([line for line in lines if line.strip()])
     reader = csv.reader(
         (f"{line.strip() if separator == ' ' else line}\n" for line in lines),
         delimiter=separator,
@@ -40,11 +40,11 @@ def read_cells(path: Path) -> tuple[list[Line], str]:
 
 
 def _separator(lines: list[str]) -> str:
-    """Commas may be decimal and spaces may be padding, so the others go first."""
-    bare = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines]
-    counts = {each: sum(each in line for line in bare) for each in "\t;|, "}
-    common = [each for each, count in counts.items() if count > len(lines) / 2]
-    return next(iter(common), max(",\t;", key=counts.__getitem__))
+    """From the starts of the last lines: titles come first, and detection is slow on much text."""
+    from clevercsv import Detector
+
+    dialect = Detector().detect("\n".join(line[:400] for line in lines[-30:]), delimiters=list(",;\t| "))
+    return (dialect and dialect.delimiter) or ","
 
 
 def is_number(cell: str) -> bool:

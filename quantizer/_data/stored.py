@@ -43,12 +43,11 @@ class StoredArray:
         return np.asarray(self.whole(), dtype)
 
 
-def load_numpy(path: Path) -> StoredArray | dict[str, StoredArray]:
+def load_numpy(path: Path) -> Array | dict[str, StoredArray]:
     """By content, since a file may have the other one's suffix."""
     with _numpy_errors(), path.open("rb") as file:
         if file.read(2) != b"PK":
-            file.seek(0)
-            return _describe(file, path.stat().st_size, lambda: path.open("rb"))
+            return np.asarray(np.load(path, mmap_mode="r"))
         arrays = {}
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
@@ -66,6 +65,7 @@ def _open_member(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 
 def _describe(stream: IO[bytes], size: int, opener: Opener) -> StoredArray:
+    """A member of an .npz file, which numpy.load would unpack whole."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(stream)
     start = stream.tell()
@@ -100,5 +100,8 @@ def _numpy_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise DataError(f"it cannot be read: {error.strerror or error}") from error
-    except (ValueError, *damage) as error:
-        raise DataError("it is not a valid NumPy file") from error
+    except (ValueError, OverflowError, *damage) as error:
+        raise DataError(
+            "it is not a valid NumPy file of numbers: it is cut short or damaged, "
+            "or it holds Python objects, which are never unpickled"
+        ) from error
