@@ -1,4 +1,4 @@
-"""Whether a dynamic axis 0 is a batch. It might be time, which no file says, so the model is tried."""
+"""Whether axis 0 is a batch. It might be time, which no file says, so the model is tried."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,9 @@ _TOLERANCE = 1e-3  # Of an output's largest value. Kernels may sum a batch in an
 def keeps_rows_apart(model: Model, ports: Sequence[Port], arrays: Sequence[Array]) -> bool:
     """Whether some rows of these arrays give the same outputs one by one as they do together."""
     position = [entry.inputs for entry in entry_points(model)].index(tuple(ports))
+    if (size := ports[0].tensor.dimensions[0]) != -1:  # It cannot be tried, but a batch reaches the outputs.
+        outputs = entry_points(model)[position].outputs
+        return any(port.tensor.dimensions[:1] == (size,) for port in outputs)
     rows = np.unique(np.linspace(0, len(arrays[0]) - 1, _ROWS_TRIED).astype(int))
     copy = model.copy()  # Running a model rewrites its marks.
     try:

@@ -1,7 +1,6 @@
-"""WAV files, for models that take a waveform. Python's `wave` reads neither floats nor, in 3.11, 24 bits."""
+"""Recordings: decoding them, bringing them to the model's sample rate, and cutting them to its length."""
 
 import math
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,56 +12,66 @@ from quantizer._graph import Port
 from quantizer._numerics import Array
 from quantizer._text import size_text
 
-_PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _MOST_BYTES = 256_000_000
+_MOST_VALUES = 256_000_000
 _MOST_CHANNELS = 2  # A longer axis beside that of time holds features.
+_SPEECH_RATE = 16000
+_OTHER_RATES = (8000, 11025, 22050, 24000, 32000, 44100, 48000)
 
 
-def load_wav(path: Path) -> tuple[Array, int]:
-    """Frames by channels, from -1 to 1, and their rate."""
+def load_recording(path: Path, wanted_rate: int | None) -> tuple[Array, int]:
+    """Frames by channels, from -1 to 1, at `wanted_rate` if there is one. Also the file's own rate."""
+    import soundfile
+    import soxr
+
     if path.stat().st_size > _MOST_BYTES:
         raise DataError(f"it is larger than the limit of {size_text(_MOST_BYTES)} for one recording")
-    chunks = _chunks(memoryview(path.read_bytes()))
-    if len(header := chunks.get(b"fmt ", b"")) < 16 or b"data" not in chunks:
-        raise DataError("it is not a valid WAV file")
-    encoding, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", header)
-    if encoding == _EXTENSIBLE:
-        encoding = int.from_bytes(header[24:26], "little")
-    if not channels or bits not in {_PCM: (8, 16, 24, 32), _FLOAT: (32, 64)}.get(encoding, ()):
-        raise DataError(f"its encoding ({encoding}, with {bits} bits) is not read: save it as PCM or float")
-    width = bits // 8
-    count = len(chunks[b"data"]) // (width * channels) * channels
-    if not count:
+    try:
+        with soundfile.SoundFile(path) as file:
+            rate = file.samplerate
+            if file.frames * file.channels * max((wanted_rate or rate) / rate, 1) > _MOST_VALUES:
+                raise DataError(f"it is longer than the limit of {_MOST_VALUES:,} values for one recording")
+            frames = file.read(file.frames, dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise DataError(f"it is not a valid {path.suffix[1:].upper()} file: {error.error_string}") from error
+    if len(frames) * (wanted_rate or rate) < rate:
         raise DataError("it holds no sound")
-    if encoding == _FLOAT:
-        values = np.frombuffer(chunks[b"data"], f"<f{width}", count).astype(np.float32)
-    else:
-        words = np.zeros((count, 4), np.uint8)
-        words[:, -width:] = np.frombuffer(chunks[b"data"], np.uint8, count * width).reshape(count, width)
-        if width == 1:  # Only this width is unsigned.
-            words[:, -1] ^= 0x80
-        values = words.view("<i4").astype(np.float32) / np.float32(2**31)
-    return values.reshape(-1, channels), rate
+    if wanted_rate not in (None, rate):
+        frames = soxr.resample(frames, rate, wanted_rate)
+    return frames, rate
 
 
-def _chunks(content: memoryview) -> dict[bytes, memoryview]:
-    chunks: dict[bytes, memoryview] = {}
-    at = 12 if (bytes(content[:4]), bytes(content[8:12])) == (b"RIFF", b"WAVE") else len(content)
-    while at + 8 <= len(content) and b"data" not in chunks and content[at]:
-        name, size = struct.unpack_from("<4sI", content, at)
-        chunks[name] = content[at + 8 : at + 8 + size]  # A recorder that streams overstates the size.
-        at += 8 + size + size % 2
-    return chunks
+def check_unstated_rate(rate: int, frame_count: int, ports: Sequence[Port]) -> None:
+    """Where nobody has stated the model's rate, refuse a recording that shows no sign of having it.
+
+    The signs are a clip that was cut to the model's length, a length of one second, and 16 kHz. That is
+    the rate of most small models and the default of no recorder, so somebody has chosen it.
+    """
+    time = _time_axis(ports)
+    length = -1 if time is None else sample_shape(ports[0])[time]
+    if length in (frame_count, rate) or (rate == _SPEECH_RATE and length not in _OTHER_RATES):
+        return
+    is_one_second = length in (_SPEECH_RATE, *_OTHER_RATES)
+    clue = f" (its {length} values would be one second at {length} Hz)" if is_one_second else ""
+    raise DataError(
+        f"it was recorded at {rate} Hz, and the model does not say which rate it takes{clue}: "
+        f"give the rate that it was trained at, as in --sample-rate {length if clue else _SPEECH_RATE}"
+    )
+
+
+def _time_axis(ports: Sequence[Port]) -> int | None:
+    """None if the model takes no waveform."""
+    shape = sample_shape(ports[0]) if len(ports) == 1 else ()
+    long_axes = [axis for axis, size in enumerate(shape) if not 0 < size <= _MOST_CHANNELS]
+    return long_axes[0] if len(long_axes) == 1 else None
 
 
 def as_windows(frames: Array, ports: Sequence[Port]) -> Array:
     """A stack of samples. A short clip is padded with silence, and a long one gives each whole window."""
-    shape = sample_shape(ports[0]) if len(ports) == 1 else ()
-    long_axes = [axis for axis, size in enumerate(shape) if not 0 < size <= _MOST_CHANNELS]
-    if len(long_axes) != 1:
+    if (time := _time_axis(ports)) is None:
         shapes = ", ".join(str(list(port.tensor.dimensions)) for port in ports)
         raise DataError(f"the model takes {shapes}, not a waveform: compute its features with --preprocess")
-    (time,) = long_axes
+    shape = sample_shape(ports[0])
     length = shape[time] if shape[time] > 0 else len(frames)
     others = shape[:time] + shape[time + 1 :]
     if frames.shape[1] != math.prod(others):

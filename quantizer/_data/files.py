@@ -14,18 +14,21 @@ from quantizer._text import counted, read_text, shorten
 
 
 class Kind(Enum):
-    IMAGE = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+    IMAGE = (
+        *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".avif", ".webp", ".gif", ".bmp"),
+        *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+    )
     NUMPY = (".npy", ".npz")
     HDF5 = (".h5", ".hdf5", ".hdf")
-    WAV = (".wav",)
+    AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
     RAW = (".bin", ".raw")
     TABLE = (".csv", ".tsv")
 
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".filelist", "")
-_FORMS = "images, .npy, .npz, .h5, .wav, .bin, .csv or .tsv files"
+_FORMS = "images, recordings, .npy, .npz, .h5, .bin, .csv or .tsv files"
 # A folder gives the first of these that it has: a table beside images describes them.
-_PRECEDENCE = ((Kind.IMAGE, Kind.NUMPY), (Kind.HDF5,), (Kind.WAV,), (Kind.RAW,), (Kind.TABLE,))
+_PRECEDENCE = ((Kind.IMAGE, Kind.NUMPY), (Kind.HDF5,), (Kind.AUDIO,), (Kind.RAW,), (Kind.TABLE,))
 _NOT_SAMPLES = ("readme", "license", "licence", "thumbs", "desktop", "labels")
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 
@@ -35,7 +38,6 @@ class Listing:
     files: list[Path]
     every_file: list[Path]  # Before the limit.
     ignored: int = 0
-    warning: str | None = None
 
 
 def kind_of(path: Path) -> Kind | None:
@@ -64,13 +66,13 @@ def find_files(source: Path, limit: int | None, raw_sizes: Container[int | None]
     ]
     if not files:
         raise DataError(f"{source} holds no {_FORMS}, and no file with the size of one raw sample")
-    warning = None
     if len(rivals := max(groups, key=len)) > len(files):
-        warning = (
-            f"read {counted(len(files), 'file')} such as {files[0]}, and not the {len(rivals)} such as "
-            f"{rivals[0]}: keep each kind of data in a folder of its own"
+        raise DataError(
+            f"{source} holds {counted(len(files), 'file')} such as {files[0].name}, "
+            f"and {len(rivals)} such as {rivals[0].name}: "
+            "keep each kind of data in a folder of its own, or give a list of the files"
         )
-    return Listing(sorted(_from_each_folder(files)[:limit]), files, len(everything) - len(files), warning)
+    return Listing(sorted(_from_each_folder(files)[:limit]), files, len(everything) - len(files))
 
 
 def _walk(folder: Path, seen: set[Path]) -> list[Path]:

@@ -132,7 +132,11 @@ def count_samples(arrays: Sequence[Values], ports: Sequence[Port], *, prefer_sta
     is_waveform = all(array.ndim == 1 for array in arrays)
     # The rows of one grey image would pass for images themselves, with a batch and a channel axis added.
     is_far_fetched = any(array.ndim - 1 == len(port.tensor.shape) - 2 for array, port in pairs)
-    if is_single and (misfits or is_waveform or is_far_fetched or not prefer_stack):
+    # An input without a batch axis shows in that the inputs, or their arrays, disagree on axis 0.
+    batches = {port.tensor.dimensions[:1] for port in ports}
+    lengths = {array.shape[:1] for array in arrays}
+    has_no_batch = batches != {(-1,)} and (len(lengths) > 1 or len(batches) > 1)
+    if is_single and (misfits or is_waveform or is_far_fetched or has_no_batch or not prefer_stack):
         return None
     if misfits:
         array, port = misfits[0]
@@ -142,7 +146,8 @@ def count_samples(arrays: Sequence[Values], ports: Sequence[Port], *, prefer_sta
         )
     if len({len(array) for array in arrays}) > 1:
         counts = ", ".join(f"{len(array)} for {port.name!r}" for array, port in pairs)
-        raise DataError(f"the arrays differ in their number of samples: {counts}")
+        remedy = ". If they are one sample, give each a first axis of 1" * is_single
+        raise DataError(f"the arrays differ in their number of samples: {counts}{remedy}")
     return len(arrays[0])
 
 

@@ -1,7 +1,8 @@
 """Decoding an image, and giving it the size of a model's input."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLES_PER_PIXEL = 258, 262, 277  # Tags of TIFF.
 
 
 class Layout(NamedTuple):
@@ -33,22 +35,63 @@ def image_layout(port: Port) -> Layout | None:
     return None
 
 
-def load_image(path: Path, layout: Layout, method: str) -> Array:
-    """Upright pixels from 0 to 255, with the channels last."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+@dataclass(frozen=True)
+class Decoded:
+    """An upright image with the channels last."""
+
+    pixels: Array  # uint8, unless the file has more bits.
+    white: float | None  # None if the file does not say.
+    is_truncated: bool = False  # Pillow keeps only the upper byte of 16-bit colour.
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        finite = self.pixels[np.isfinite(self.pixels)]
+        return (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+
+
+def decode_image(path: Path, channels: int) -> Decoded:
+    from PIL import Image, UnidentifiedImageError
 
     try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened) or opened
-            # Pillow would clip these at 255.
-            if image.mode.startswith("I;16") or (image.mode == "I" and opened.format in ("PNG", "PPM")):
-                image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
-            if image.mode == "P":  # Only by this route does Pillow drop a palette's alpha without a warning.
-                image = image.convert("RGBA")
-            return _resized(image.convert(_MODES[layout.channels]), layout, method)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = "it is not a valid image" if isinstance(error, UnidentifiedImageError) else error
+        with Image.open(path) as image:
+            return _decoded(image, channels)
+    except (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError) as error:
+        unknown = "it is not a valid image, or of a kind that Pillow does not read, such as float colour TIFF"
+        cause = unknown if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"it cannot be decoded: {cause}") from error
+
+
+def _decoded(opened: "Image", channels: int) -> Decoded:
+    from PIL import ImageOps
+
+    tags = dict(getattr(opened, "tag_v2", {}))
+    stated_white = _stored_white(opened, tags)  # Loading discards the description of the pixels.
+    image = ImageOps.exif_transpose(opened) or opened
+    if image.mode.startswith(("I", "F")):  # Converting would clip these at 255.
+        values = np.asarray(image)[..., None]
+        if tags.get(_PHOTOMETRIC) == 0 and values.dtype.kind == "u":  # White is zero.
+            values = (stated_white or 65535) - values
+        return Decoded(values, stated_white)
+    if channels == 4 and len(image.getbands()) < 4 <= tags.get(_SAMPLES_PER_PIXEL, 0):
+        raise DataError("Pillow drops the fourth channel of this TIFF file: save the images as .npy")
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        *colours, alpha = (np.ptp(np.asarray(band)) for band in image.split())
+        if channels < 4 and alpha and not any(colours):
+            raise DataError("its picture is in the alpha channel alone: save it on a background")
+    pixels = np.atleast_3d(np.asarray(image.convert(_MODES[channels])))
+    return Decoded(pixels, 255) if stated_white else Decoded(pixels * np.uint16(257), None, is_truncated=True)
+
+
+def _stored_white(image: Any, tags: dict[int, Any]) -> int | None:
+    """The white of the values that Pillow gives. None for 16 or 32 bits, which often hold fewer."""
+    if image.format == "TIFF":
+        bits = max(tags.get(_BITS_PER_SAMPLE, (1,)))
+        return 255 if bits <= 8 else 4095 if bits == 12 else None
+    is_deep = image.mode.startswith(("I", "F"))
+    if image.format == "PPM" and isinstance(maximum := image.tile[0].args[-1], int) and maximum > 255:
+        return None if maximum == 65535 else 65535 if is_deep else 255  # Pillow scales by the maximum.
+    return None if is_deep or (image.format == "PNG" and ";16" in image.tile[0].args) else 255
 
 
 def resize_pixels(pixels: Array, layout: Layout, method: str) -> Array:
@@ -56,10 +99,13 @@ def resize_pixels(pixels: Array, layout: Layout, method: str) -> Array:
     from PIL import Image
 
     pixels = np.atleast_3d(pixels)
-    if np.array_equal(pixels, np.clip(pixels, 0, 255).round()):
+    if pixels.dtype == np.uint8 or np.array_equal(pixels, np.clip(pixels, 0, 255).round()):
         image = Image.fromarray((pixels[..., 0] if pixels.shape[-1] == 1 else pixels).astype(np.uint8))
-        return _resized(image.convert(_MODES[layout.channels]), layout, method)
-    planes = (Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(pixels, -1, 0))
+        image = image.convert(_MODES[layout.channels])
+        # Resized as a whole, the colours would be multiplied by the fourth channel.
+        planes = image.split() if image.mode == "RGBA" else (image,)
+    else:
+        planes = tuple(Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(pixels, -1, 0))
     return np.concatenate([_resized(plane, layout, method) for plane in planes], axis=-1)
 
 

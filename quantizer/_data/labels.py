@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
-from quantizer._data.delimited import read_cells
+from quantizer._data.delimited import Line, is_missing, is_number, numbers, read_cells
 from quantizer._errors import DataError
 
 LABEL_COLUMNS = ("label", "labels", "class", "target", "category", "y")
@@ -34,8 +34,8 @@ def file_labels(folder: Path, files: Sequence[Path], class_names: Sequence[str])
         if len(classes) < 2 or any(path.parent == folder for path in files):
             return {}
         names = {path: path.relative_to(folder).parts[0] for path in files}
-    numbers = class_numbers(classes | set(names.values()), class_names)
-    return {path: numbers[name] for path, name in names.items()}
+    numbered = class_numbers(classes | set(names.values()), class_names)
+    return {path: numbered[name] for path, name in names.items()}
 
 
 def class_numbers(labels: Iterable[str], class_names: Sequence[str]) -> dict[str, int]:
@@ -47,7 +47,30 @@ def class_numbers(labels: Iterable[str], class_names: Sequence[str]) -> dict[str
         known = list(map(spell, class_names))
         if set(map(spell, classes)) <= set(known):
             return {name: known.index(spell(name)) for name in classes}
-    return {name: number for number, name in enumerate(sorted(classes))}
+    numbered = {name: number for number, name in enumerate(sorted(classes))}
+    if any(known[at : at + 1] != [name.lower()] for name, at in numbered.items() if name.lower() in known):
+        stray = next(name for name in numbered if name.lower() not in known)
+        raise DataError(
+            f"the class {stray!r} is not in the model's list of labels, though others are: "
+            "spell it as the model does, or use class numbers"
+        )
+    return numbered
+
+
+def column_labels(
+    cells: Sequence[str], all_cells: Callable[[], Sequence[str]], class_names: Sequence[str]
+) -> list[float]:
+    """The labels in a table's column. Words are numbered among `all_cells`, of this table and others."""
+    are_numbers = all(is_number(cell) or is_missing(cell) for cell in cells) and any(map(is_number, cells))
+    if gap := next((at for at, c in enumerate(cells, 1) if not c or (are_numbers and is_missing(c))), None):
+        raise DataError(f"row {gap} of its samples has no label")
+    if are_numbers:
+        values = numbers(Line(0, list(cells)), "," if any("," in cell for cell in cells) else ".")
+        return [int(value) for value in values] if all(map(float.is_integer, values)) else values
+    every = all_cells() or cells
+    spelling = dict(zip(every, one_spelling(every), strict=True))
+    classes = class_numbers(spelling.values(), class_names)
+    return [classes[spelling[cell]] for cell in cells]
 
 
 def one_spelling(labels: Sequence[str]) -> list[str]:

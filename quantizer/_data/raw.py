@@ -71,6 +71,8 @@ def _record_type(start: bytes, size: int, ports: Sequence[Port]) -> np.dtype[np.
     # The data of a float model also serves its quantized one.
     real = record_of([_FLOAT32 if p.tensor.is_quantized else t for p, t in zip(ports, own, strict=True)])
     fitting = [each for each in (real, record) if size and each.itemsize and size % each.itemsize == 0]
+    if fitting and len(ports) == 1 and own[0] == np.int32 and _looks_like_int64(start):
+        raise DataError(f"its bytes look like int64 values, and the input takes int32. {_ADVICE}")
     for each in fitting:
         if each[0].base != _FLOAT32 or _looks_like_float32(
             start[: each[0].itemsize if len(ports) > 1 else None]
@@ -82,6 +84,13 @@ def _record_type(start: bytes, size: int, ports: Sequence[Port]) -> np.dtype[np.
         raise DataError(f"its bytes do not look like little-endian float32 values. {_ADVICE}")
     wanted = " + ".join(f"{dtype}{list(shape)}" for dtype, shape in zip(own, shapes, strict=True))
     raise DataError(f"it has {size} bytes, and one sample has {record.itemsize} ({wanted}). {_ADVICE}")
+
+
+def _looks_like_int64(content: bytes) -> bool:
+    """Every second word is only the sign of the one before it."""
+    words = np.frombuffer(content, "<i4")
+    lower, upper = words[::2], words[1::2]
+    return np.unique(lower).size > 4 and np.array_equal(lower >> 31, upper)
 
 
 def _looks_like_float32(content: bytes) -> bool:

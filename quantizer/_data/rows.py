@@ -9,7 +9,7 @@ import numpy as np
 
 from quantizer._data.files import Kind
 from quantizer._data.fitting import as_array, bind, count_samples, fits, fitted_shape, is_label, split_labels
-from quantizer._data.images import Layout, image_layout, load_image, resize_pixels
+from quantizer._data.images import Layout, image_layout, resize_pixels
 from quantizer._data.options import DataOptions
 from quantizer._data.preprocess import load_function
 from quantizer._data.reading import Content, Reader
@@ -37,7 +37,7 @@ class Cutter:
         self._resize, self._has_batch = options.resize, has_batch
         self._function = None if options.preprocess is None else load_function(options.preprocess)
         self._with_labels = class_names is not None
-        self.reader = Reader(options, class_names or ())
+        self.reader = Reader(options, class_names)
 
     def rows(self, record: Record, ports: Sequence[Port]) -> Iterator[Row]:
         with naming(record.label):
@@ -64,7 +64,10 @@ class Cutter:
         arrays, labels = bind(whole.values, ports), split_labels(whole.values, ports)[1]
         if is_stack:
             return self._cut(whole, arrays, labels, len(arrays[0]))
-        prefer_stack = origin in (Origin.WHOLE, Origin.FILE) or self._is_batch(arrays, labels, ports, origin)
+        prefer_stack = origin in (Origin.WHOLE, Origin.FILE)
+        if prefer_stack and all(map(_fills_axis_0, arrays, ports)):
+            prefer_stack = self._has_batch(ports, list(map(np.asarray, arrays)))
+        prefer_stack = prefer_stack or self._is_batch(arrays, labels, ports, origin)
         return self._cut(whole, arrays, labels, count_samples(arrays, ports, prefer_stack=prefer_stack))
 
     def _is_batch(self, arrays: Sequence[Any], labels: Any, ports: Sequence[Port], origin: Origin) -> bool:
@@ -107,7 +110,7 @@ class Cutter:
             shape = list(ports[0].tensor.dimensions)
             raise DataError(f"input {ports[0].name!r} has shape {shape}, which is not that of an image")
         layout = layout or Layout()
-        pixels = load_image(file.path, layout, self._resize or "stretch")
+        pixels = self.reader.image(file, layout)
         return self._picture(replace(whole, values=pixels, is_image_file=True), ports, layout)
 
     def _pictures(self, whole: Row, ports: Sequence[Port]) -> Iterator[Row]:
@@ -164,6 +167,11 @@ class Cutter:
                 result = np.moveaxis(np.asarray(result), -1, layout.channel_axis)
             for each in self._fitted(Row(row.label, result, row.truths), ports, Origin.ITEM):
                 yield replace(each, among=each.among * row.among)
+
+
+def _fills_axis_0(array: Any, port: Port) -> bool:
+    """Its rows may be a fixed batch, or just as well the rows of one image or the steps of one sequence."""
+    return port.accepts(array.shape) and array.ndim > 0 and port.tensor.dimensions[0] > 1
 
 
 def _named_arrays(item: Any) -> tuple[dict[str, Any], Any]:

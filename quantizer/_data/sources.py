@@ -32,6 +32,7 @@ class Origin(Enum):
 class File:
     path: Path
     kind: Kind
+    siblings: Sequence[Path] = ()  # All files of its folder or list, which are to be read alike.
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,9 @@ def _open_path(
     if is_text and not (path.suffix == "" and path.stat().st_size in raw_sizes):
         if (lines := read_list(path)) is None:
             return Source([Record(str(path), File(path, Kind.TABLE), Origin.WHOLE)], 1, [path])
-        records = (record for line in lines for record in _line_records(line))
-        return Source(records, len(lines), [path, *(file for line in lines for file in line)])
+        listed = [file for line in lines for file in line]
+        records = (record for line in lines for record in _line_records(line, listed))
+        return Source(records, len(lines), [path, *listed])
 
     listing = find_files(path, limit, raw_sizes)
     files, count = listing.files, len(listing.files)
@@ -132,27 +134,31 @@ def _open_path(
         with naming(str(files[0])):
             count, _ = hdf5.one_layout(files[0]) or (1, False)
     records = (
-        record for file in files for record in _file_records(file, origin, (labels[file],) if labels else ())
+        record
+        for file in files
+        for record in _file_records(file, listing.every_file, origin, (labels[file],) if labels else ())
     )
     table = label_table(path) if path.is_dir() else None
     inputs = [*listing.every_file, *filter(None, [table])]
-    return Source(records, count, inputs, listing.ignored, listing.warning)
+    return Source(records, count, inputs, listing.ignored)
 
 
-def _file(path: Path) -> File:
-    return File(path, kind_of(path) or Kind.RAW)
+def _file(path: Path, siblings: Sequence[Path] = ()) -> File:
+    return File(path, kind_of(path) or Kind.RAW, siblings)
 
 
-def _line_records(line: list[Path]) -> Iterable[Record]:
+def _line_records(line: list[Path], siblings: Sequence[Path]) -> Iterable[Record]:
     if len(line) == 1:
-        return _file_records(line[0], Origin.FILE, ())
+        return _file_records(line[0], siblings, Origin.FILE, ())
     return [Record(" ".join(map(str, line)), Parts([_file(path) for path in line]), Origin.FILE)]
 
 
-def _file_records(path: Path, origin: Origin, truths: tuple[Any, ...]) -> Iterator[Record]:
+def _file_records(
+    path: Path, siblings: Sequence[Path], origin: Origin, truths: tuple[Any, ...]
+) -> Iterator[Record]:
     with naming(str(path)):
         if kind_of(path) is not Kind.HDF5 or not (layout := hdf5.one_layout(path)):
-            yield Record(str(path), _file(path), origin, truths)
+            yield Record(str(path), _file(path, siblings), origin, truths)
             return
         _, is_raw = layout
         for index, arrays in enumerate(hdf5.one_samples(path)):

@@ -7,26 +7,27 @@ from pathlib import Path
 
 import numpy as np
 
+from quantizer._data.columns import Sheet, choose_columns
 from quantizer._data.delimited import Line, decimal_mark, is_missing, is_number, numbers, read_cells
 from quantizer._data.fitting import sample_shape
 from quantizer._data.labels import LABEL_COLUMNS
+from quantizer._data.options import DataOptions
 from quantizer._errors import DataError
 from quantizer._graph import Port
 from quantizer._numerics import Array
 from quantizer._text import counted
 
-_INDEX_COLUMNS = ("", "unnamed: 0", "index", "id", "time", "timestamp")
-
 
 @dataclass(frozen=True)
 class Table:
-    values: Array  # Rows by columns, without those of labels, row numbers and remarks.
-    names: list[str]  # Of these columns, in lower case. Empty without a header.
+    values: Array  # Rows by the columns that are inputs.
+    names: list[str | None]  # Of these columns, in lower case.
     labels: list[str] | None
+    description: str  # Of what each column is used for.
     warning: str | None
 
 
-def load_table(path: Path, ports: Sequence[Port]) -> Table:
+def load_table(path: Path, ports: Sequence[Port], options: DataOptions) -> Table:
     lines, separator = read_cells(path)
     header, body, warning = _split(lines)
     filled = sorted({at for line in body for at, cell in enumerate(line.cells) if cell})
@@ -36,27 +37,19 @@ def load_table(path: Path, ports: Sequence[Port]) -> Table:
             f"line {short.number} has {counted(len(short.cells), 'cell')}, "
             f"and line {long.number} has {len(long.cells)}"
         )
-    names = {at: header[at].lower() if at < len(header) else "?" for at in filled} if header else {}
+    if header and len(header) == filled[-1] and _names_rows(body):  # R gives that column no cell up there.
+        header = ["", *header]
+    sheet = Sheet(header, body, filled)
+    are_scalars = all(math.prod(sample_shape(port)) == 1 for port in ports)
+    choice = choose_columns(sheet, options, _row_widths(ports), [port.name for port in ports if are_scalars])
 
-    # A column may be called "y" or "id" and be an input all the same: it is, if the model needs it.
-    wanted = _width(ports)
-    label_at = next((at for name in LABEL_COLUMNS for at in names if names[at] == name), None)
-    index_at = filled[0] if names.get(filled[0]) in _INDEX_COLUMNS else None
-    notes = [at for at in filled if at not in (label_at, index_at) and _is_text(body, at)]
-    columns = [at for at in filled if at not in notes or len(filled) <= (wanted or 0)]
-    is_coordinate = {"x", "y"} <= set(names.values()) and names.get(label_at or 0) == "y"
-    for at in (index_at, label_at) if is_coordinate else (label_at, index_at):
-        is_certain = at is not None and names[at] in ("", "label", "labels")
-        if at is not None and (len(columns) not in _row_widths(ports) or is_certain):
-            columns.remove(at)
-
-    cells = [Line(line.number, [line.cells[at] for at in columns]) for line in body]
+    cells = [Line(line.number, [line.cells[at] for at in choice.inputs]) for line in body]
     mark = decimal_mark(cells, separator)
-    values = np.empty((len(cells), len(columns)))
+    values = np.empty((len(cells), len(choice.inputs)))
     for row, line in zip(values, cells, strict=True):
         row[:] = numbers(line, mark)
-    labels = None if label_at is None or label_at in columns else [line.cells[label_at] for line in body]
-    return Table(values, [names[at] for at in columns if names], labels, warning)
+    labels = None if choice.label is None else sheet.cells(choice.label)
+    return Table(values, list(map(sheet.name, choice.inputs)), labels, sheet.describe(choice), warning)
 
 
 def _split(lines: list[Line]) -> tuple[list[str], list[Line], str | None]:
@@ -67,6 +60,8 @@ def _split(lines: list[Line]) -> tuple[list[str], list[Line], str | None]:
     ]
     width = max((sum(map(bool, line.cells)) for line in lines[-10:]), default=0)
     start = next((at for at, line in enumerate(lines) if _is_data(line.cells, width)), None)
+    if start is None:  # Most of its columns may be text.
+        start = next((at for at, line in enumerate(lines) if at and any(map(is_number, line.cells))), None)
     if start is None:
         raise DataError("it holds no rows of numbers")
     warning = None
@@ -90,8 +85,10 @@ def _is_data(cells: list[str], width: int) -> bool:
     return not is_title and count > 0 and count >= len(present) / 2
 
 
-def _is_text(body: list[Line], column: int) -> bool:
-    return not any(is_number(line.cells[column]) for line in body)
+def _names_rows(body: list[Line]) -> bool:
+    cells = [line.cells[0] for line in body]
+    is_unique = len(set(cells)) == len(cells)
+    return is_unique and (all(map(str.isdecimal, cells)) or not any(map(is_number, cells)))
 
 
 def _counts_columns(cells: list[str]) -> bool:
@@ -104,18 +101,16 @@ def _width(ports: Sequence[Port]) -> int | None:
     return None if any(-1 in shape for shape in shapes) else sum(map(math.prod, shapes))
 
 
-def _row_widths(ports: Sequence[Port]) -> set[int | None]:
+def _row_widths(ports: Sequence[Port]) -> set[int]:
     """A row holds a sample, or the last axes of one that fills the table."""
     shape = sample_shape(ports[0]) if len(ports) == 1 else ()
-    return {_width(ports), *(math.prod(shape[axis:]) for axis in range(len(shape)))}
+    return {_width(ports) or -1, *(math.prod(shape[axis:]) for axis in range(len(shape)))}
 
 
 def fit_table(table: Table, ports: Sequence[Port]) -> dict[str, Array]:
-    """A stack for each input. Columns go by the inputs' names if they have them, and otherwise in order."""
+    """A stack for each input. The columns fill them in order."""
     values, shapes = table.values, [sample_shape(port) for port in ports]
     rows, columns = values.shape
-    if all(p.name.lower() in table.names and math.prod(s) == 1 for p, s in zip(ports, shapes, strict=True)):
-        values = values[:, [table.names.index(port.name.lower()) for port in ports]]
     if values.shape[1] == _width(ports):
         parts = np.split(values, np.cumsum([math.prod(shape) for shape in shapes])[:-1], axis=1)
         return {p.name: part.reshape(rows, *s) for p, part, s in zip(ports, parts, shapes, strict=True)}
@@ -128,8 +123,8 @@ def fit_table(table: Table, ports: Sequence[Port]) -> dict[str, Array]:
         if is_dynamic and columns % size == 0:
             return {ports[0].name: values.reshape(rows, *shape)}
     wanted = " + ".join(str(list(shape)) for shape in shapes)
-    hint = ": if one holds labels, call it 'label' in a header" if columns - 1 == _width(ports) else ""
     raise DataError(
         f"it has {counted(columns, 'column')} in {counted(rows, 'row')}, "
-        f"and a sample has {_width(ports) or 'any number of'} values ({wanted}){hint}"
+        f"and a sample has {_width(ports) or 'any number of'} values ({wanted}). "
+        f"Name the inputs with --columns (now: {table.description})"
     )

@@ -247,3 +247,29 @@ def test_other_refusals():
         fed(model_taking((1, 2, 3)), X, mean=[1, 2])
     with pytest.raises(OptionError, match="not zero"):
         fed(model_taking((1, 2, 3)), X, std=0)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "given"),
+    [
+        ([(1, 3), (4, 3)], None),
+        ([(1, 3), (2, 1, 5)], None),
+        ([(4, 3), (2, 5)], None),
+        ([(1, 3), (7,)], None),
+        ([(1, 3), ()], None),
+        ([(1, 3), (-1, 2)], [(1, 3), (7, 2)]),
+        ([(4, 3), (-1, 2)], [(4, 3), (4, 2)]),
+    ],
+)
+def test_a_file_with_the_shapes_of_one_sample_needs_no_batch_axis(shapes, given, tmp_path):
+    a, b = (np.random.default_rng(0).random(shape, np.float32) for shape in given or shapes)
+    (sample,), _ = fed(model_taking(*shapes), save(tmp_path / "d.npz", a=a, b=b))
+    for got, wanted in zip(sample, (a, b), strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_a_limit_counts_the_rows_of_a_fixed_batch_but_not_the_steps_of_a_sequence():
+    rows, net = X[:, 0], Net()
+    net.returns(net.op("MEAN", net.input(5, 3), [0], keepDims=True, shape=(1, 3)))
+    np.testing.assert_array_equal(fed(net, rows, limit=2)[0], [[rows]])
+    np.testing.assert_array_equal(fed(model_taking((5, 3)), rows, limit=2)[0], [[rows[[0, 1, 0, 1, 0]]]])

@@ -1,10 +1,13 @@
 import struct
 import wave
 
+import flatbuffers
 import numpy as np
 import pytest
+import soundfile
+from ai_edge_litert import schema_py_generated as fb
 
-from quantizer import DataError
+from quantizer import DataError, OptionError
 from tests.support.feeding import fed, model_taking
 
 STEPS = np.array([-128, -64, 0, 1, 32, 127])
@@ -30,7 +33,8 @@ def test_every_width_gives_values_from_minus_one_to_one(width, tmp_path):
 
 
 def test_floats_with_an_extensible_header_and_an_odd_chunk(tmp_path):
-    header = struct.pack("<HHIIHHHHIH14x", 0xFFFE, 1, 16000, 64000, 4, 32, 22, 32, 4, 3)
+    header = struct.pack("<HHIIHHHHI", 0xFFFE, 1, 16000, 64000, 4, 32, 22, 32, 4)
+    header += bytes.fromhex("0300000000001000800000aa00389b71")  # The GUID of floats.
     body = b"WAVEfmt \x28\0\0\0" + header + b"LIST\1\0\0\0x\0data\xff\xff\xff\xff" + SOUND.tobytes()
     (tmp_path / "a.wav").write_bytes(b"RIFF\xff\xff\xff\xff" + body)
     np.testing.assert_array_equal(heard(tmp_path), [[SOUND]])
@@ -46,9 +50,96 @@ def test_length_channels_and_type_follow_the_model(tmp_path):
     np.testing.assert_array_equal(heard(stereo, (1, 2, 6)), [[[SOUND, 0 * SOUND]]])
 
 
-def test_mixed_rates_are_called_out(tmp_path):
+def tone(rate, seconds=1):
+    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
+
+
+def recorded(path, rate, seconds=1, extra=0):
+    soundfile.write(path, tone(rate, seconds) + extra, rate)
+    return path
+
+
+def with_rate(net, rate):
+    builder = flatbuffers.Builder()
+
+    def table(*fields):
+        builder.StartObject(4)
+        for add, slot, value in fields:
+            add(slot, value, 0)
+        return builder.EndObject()
+
+    def listed(offset):
+        builder.StartVector(4, 1, 4)
+        builder.PrependUOffsetTRelative(offset)
+        return builder.EndVector()
+
+    child = builder.PrependUOffsetTRelativeSlot
+    audio = table((builder.PrependUint32Slot, 0, rate), (builder.PrependUint32Slot, 1, 1))
+    tensor = table((child, 3, table((builder.PrependUint8Slot, 0, 4), (child, 1, audio))))
+    builder.Finish(table((child, 3, listed(table((child, 2, listed(tensor)))))), b"M001")
+    net.model.metadata = [fb.MetadataT("TFLITE_METADATA", net.buffer(bytes(builder.Output())))]
+    return net
+
+
+def assert_is_the_tone(sound):
+    np.testing.assert_allclose(np.ravel(sound)[200:-200], tone(16000)[200:-200], atol=1e-3)
+
+
+@pytest.mark.parametrize("from_metadata", [False, True])
+def test_recordings_at_any_rate_give_the_same_sound(from_metadata, tmp_path):
+    for name, rate in (("a.wav", 8000), ("b.wav", 16000), ("c.flac", 44100), ("é d.aiff", 48000)):
+        recorded(tmp_path / name, rate)
+    net = model_taking((1, 16000))
+    samples, stream = (
+        fed(with_rate(net, 16000), tmp_path) if from_metadata else fed(net, tmp_path, sample_rate=16000)
+    )
+    assert len(samples) == 4
+    for sample in samples:
+        assert_is_the_tone(sample)
+    assert "recordings: 48000 Hz, resampled to 16000 Hz" in stream.preparation
+
+
+def test_what_lies_above_the_new_rate_is_filtered_out(tmp_path):
+    whistle = 0.3 * np.sin(2 * np.pi * 11000 * np.arange(48000) / 48000)
+    path = recorded(tmp_path / "a.wav", 48000, extra=whistle)
+    assert_is_the_tone(fed(model_taking((1, 16000)), path, sample_rate=16000)[0])
+
+
+def test_a_function_gets_the_resampled_sound(tmp_path):
+    net, path = model_taking((1, 160, 100)), recorded(tmp_path / "a.wav", 48000)
+    options = {"preprocess": lambda sound: sound[:16000].reshape(160, 100)}
+    assert_is_the_tone(fed(net, path, sample_rate=16000, **options)[0])
+    with pytest.raises(DataError, match=r"48000 Hz.*--sample-rate"):
+        fed(net, path, **options)
+
+
+@pytest.mark.parametrize(
+    ("rate", "seconds", "length"), [(48000, 1, 16000), (44100, 3, 15600), (8000, 1, 16000), (16000, 1, 44100)]
+)
+def test_a_rate_that_may_not_be_the_models_is_refused(rate, seconds, length, tmp_path):
+    with pytest.raises(DataError, match=f"recorded at {rate} Hz.*--sample-rate"):
+        fed(model_taking((1, length)), recorded(tmp_path / "a.wav", rate, seconds))
+
+
+@pytest.mark.parametrize(
+    ("rate", "seconds", "length"), [(16000, 2, 5360), (8000, 2, 16000), (44100, 0.7, 44100)]
+)
+def test_a_rate_that_shows_signs_of_being_the_models_is_taken(rate, seconds, length, tmp_path):
+    samples, stream = fed(model_taking((1, length)), recorded(tmp_path / "a.wav", rate, seconds))
+    np.testing.assert_allclose(samples[0][0][0, :5000], tone(rate)[:5000], atol=1e-4)
+    assert f"recordings: {rate} Hz, taken to be the model's rate" in stream.preparation
+
+
+def test_mixed_rates_need_the_models(tmp_path):
     pcm(tmp_path / "a.wav"), pcm(tmp_path / "b.wav", rate=44100)
-    assert f"44100 Hz in {tmp_path / 'b.wav'}" in next(fed(model_taking((1, 6)), tmp_path)[1].warnings())
+    with pytest.raises(DataError, match=r"b\.wav was recorded at 44100 Hz and .*a\.wav at 16000 Hz"):
+        fed(model_taking((1, 6)), tmp_path)
+
+
+@pytest.mark.parametrize(("rate", "cause"), [(48000, "takes 16000 Hz, not 48000"), (16, "such as 16000")])
+def test_a_rate_against_the_metadata_or_in_kilohertz_is_refused(rate, cause, tmp_path):
+    with pytest.raises(OptionError, match=cause):
+        fed(with_rate(model_taking((1, 6)), 16000), pcm(tmp_path / "a.wav"), sample_rate=rate)
 
 
 def test_a_model_of_features_needs_a_function(tmp_path):

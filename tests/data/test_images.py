@@ -142,3 +142,29 @@ def test_bgr_comes_after_the_mean_which_is_in_rgb_order(photo):
     np.testing.assert_array_equal(sample[0], expected.transpose(2, 0, 1))
     with pytest.raises(OptionError, match="colour images"):
         fed(model_taking((1, 6, 10, 1)), photo, bgr=True)
+
+
+@pytest.mark.parametrize("name", ["a.jfif", "a.avif", "a.jp2"])
+def test_other_suffixes(name, tmp_path):
+    Image.new("RGB", (8, 8), (200, 100, 30)).save(tmp_path / name, quality=100)
+    ((sample,),), _ = fed(model_taking((1, 1, 1, 3)), tmp_path, std=1)
+    np.testing.assert_allclose(sample.ravel(), [200, 100, 30], atol=3)
+
+
+@pytest.mark.parametrize("method", ["stretch", "crop", "letterbox"])
+@pytest.mark.parametrize("as_array", [False, True])
+def test_the_fourth_channel_leaves_the_colours_alone(method, as_array, tmp_path):
+    pixels = np.dstack([PIXELS, PIXELS[..., 0] % 2])
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    ((four,),), _ = fed(model_taking((1, 4, 5, 4)), pixels if as_array else tmp_path, std=1, resize=method)
+    ((three,),), _ = fed(model_taking((1, 4, 5, 3)), PIXELS, std=1, resize=method)
+    np.testing.assert_array_equal(four[..., :3], three)
+
+
+def test_channels_that_would_be_lost_are_refused(tmp_path):
+    Image.fromarray(np.dstack([0 * PIXELS, PIXELS[..., 0]])).save(tmp_path / "drawing.png")
+    with pytest.raises(DataError, match="alpha channel alone"):
+        fed(model_taking((1, 6, 10, 1)), tmp_path)
+    Image.fromarray(PIXELS).convert("RGBX").save(tmp_path / "infrared.tif")
+    with pytest.raises(DataError, match="drops the fourth channel"):
+        fed(model_taking((1, 6, 10, 4)), tmp_path / "infrared.tif")

@@ -91,3 +91,25 @@ def test_arrays_and_pairs():
     assert truths({"y": x}, net.build()) == []
     with pytest.raises(DataError, match="3 samples, but not as many labels"):
         truths({"x": x, "labels": [1]})
+
+
+def test_tables_that_each_hold_one_class_are_numbered_together(tmp_path):
+    for name, word in (("1", "walk"), ("2", "run"), ("3", "Walk")):
+        (tmp_path / f"{name}.csv").write_text(f"p,q,label\n1,2,{word}\n")
+    assert truths(tmp_path) == [1, 0, 1]
+
+
+def test_numbers_in_a_label_column_stand_for_themselves_and_none_may_be_missing(tmp_path):
+    (table := tmp_path / "d.csv").write_text("p;q;target\n1;2;10,5\n3;4;2\n")
+    assert truths(table) == [10.5, 2]
+    table.write_text("p,q,label\n1,2,3\n3,4,\n")
+    with pytest.raises(DataError, match="row 2 of its samples has no label"):
+        truths(table)
+
+
+def test_one_misspelt_class_does_not_renumber_the_others(tmp_path):
+    content = io.BytesIO(MODEL)
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.writestr("labels.txt", "dog\ncat\nbird\n")
+    with pytest.raises(DataError, match="'birds' is not in the model's list"):
+        truths(folder_with(tmp_path, ["birds/a.npy", "cat/a.npy", "dog/a.npy"]), content.getvalue())

@@ -99,7 +99,17 @@ def test_masks_heat_maps_and_silence_are_float32(tmp_path):
         np.testing.assert_array_equal(np.array(fed(model_taking((1, 20)), tmp_path)[0])[:, 0], values)
 
 
-def test_a_folder_of_two_kinds_says_which_one_was_read(tmp_path):
+def test_a_folder_of_two_kinds_is_refused_if_most_of_it_would_be_ignored(tmp_path):
     np.save(tmp_path / "mean.npy", A[0])
     A[1].tofile(tmp_path / "1.bin"), A[2].tofile(tmp_path / "2.bin")
-    assert "mean.npy, and not the 2 such as" in next(fed(model_taking((1, 20)), tmp_path)[1].warnings())
+    with pytest.raises(DataError, match=r"1 file such as mean\.npy, and 2 such as 1\.bin"):
+        fed(model_taking((1, 20)), tmp_path)
+
+
+def test_int64_ids_are_not_read_as_twice_as_many_int32_ones(tmp_path):
+    net, ids = model_taking((1, 8), dtype="int32"), np.array([101, 7, 2054, 9, -1, 102, 0, 0])
+    ids.astype("<i4").tofile(tmp_path / "d.bin")
+    assert np.ravel(fed(net, tmp_path)[0]).tolist() == ids.tolist()
+    ids.astype("<i8").tofile(tmp_path / "d.bin")
+    with pytest.raises(DataError, match="look like int64"):
+        fed(net, tmp_path)
