@@ -13,7 +13,7 @@ from quantizer._errors import DataError
 from quantizer._text import shorten
 
 _ROW_NUMBERS = ("", "unnamed: 0")  # As pandas writes them.
-_CLOCKS = ("time", "timestamp")
+_CLOCKS = ("time", "timestamp", "date", "datetime")
 _INDEXES = (*_ROW_NUMBERS, "index", "id", *_CLOCKS)
 _SURE_LABELS = ("label", "labels")
 _NEVER_INPUTS = (*_SURE_LABELS, "class", "target", "outcome")

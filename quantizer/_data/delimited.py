@@ -12,6 +12,7 @@ from quantizer._text import read_text, shorten
 MOST_BYTES = 64_000_000
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 _NUMBER = re.compile(r"[+-]?((\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_DATE = re.compile(r"\d+\.\d\d?\.\d+")
 _TIDY = str.maketrans("\N{MINUS SIGN}", "-", "'\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}")
 
 
@@ -48,7 +49,7 @@ def _separator(lines: list[str]) -> str:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.translate(_TIDY)))
+    return bool(_NUMBER.fullmatch(cell.translate(_TIDY))) and not _DATE.fullmatch(cell)
 
 
 def is_missing(cell: str) -> bool:

@@ -20,7 +20,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         import h5py
     except ImportError as error:
-        raise DataError("HDF5 files need h5py: pip install 'tflite-quantizer[hdf5]'") from error
+        raise DataError("HDF5 files need h5py: pip install h5py") from error
     try:
         with h5py.File(path, "r") as file:
             yield file

@@ -17,6 +17,8 @@ from quantizer._graph import Port
 from quantizer._numerics import Array
 from quantizer._text import counted
 
+_TOTALS = ("total", "totals", "grand total", "sum")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -53,15 +55,13 @@ def load_table(path: Path, ports: Sequence[Port], options: DataOptions) -> Table
 
 
 def _split(lines: list[Line]) -> tuple[list[str], list[Line], str | None]:
-    """The header, the rows of numbers, and a warning if that was a close call. Titles are dropped."""
+    """The header, the rows of numbers without titles and totals, and a warning if that was a close call."""
     lines = [
         Line(number, [first.lstrip("# ") if first.startswith("# ") else first, *rest])
         for number, (first, *rest) in lines
     ]
     width = max((sum(map(bool, line.cells)) for line in lines[-10:]), default=0)
-    start = next((at for at, line in enumerate(lines) if _is_data(line.cells, width)), None)
-    if start is None:  # Most of its columns may be text.
-        start = next((at for at, line in enumerate(lines) if at and any(map(is_number, line.cells))), None)
+    start = next((at for at in range(len(lines)) if _starts_data(lines, at, width)), None)
     if start is None:
         raise DataError("it holds no rows of numbers")
     warning = None
@@ -71,18 +71,23 @@ def _split(lines: list[Line]) -> tuple[list[str], list[Line], str | None]:
         start += 1
     headers = [line.cells for line in lines[:start] if sum(map(bool, line.cells)) >= max(width - 1, 1)]
     named = (cells for cells in headers if {cell.lower() for cell in cells} & set(LABEL_COLUMNS))
-    header = next(named, headers[-1] if headers else [])
+    header = next(named, max(headers, key=lambda cells: len({*cells} - {""}), default=[]))  # Units repeat.
     body = [line for line in lines[start:] if line.cells not in headers]  # Joined files repeat theirs.
+    if body and body[-1].cells[0].lower().rstrip(":") in _TOTALS:
+        body.pop()
     if not body:
         raise DataError("it holds no rows of numbers")
     return header, body, warning
 
 
-def _is_data(cells: list[str], width: int) -> bool:
+def _starts_data(lines: list[Line], at: int, width: int) -> bool:
+    """Mostly numbers, or any number below a header: the other cells may be text, or faulty."""
+    cells = lines[at].cells
     present = [cell for cell in cells if not is_missing(cell)]
     is_title = len(present) == 1 < width - 1 or len(cells) < width / 2
+    follows_header = at > 0 and sum(map(bool, lines[at - 1].cells)) >= max(width, 3)
     count = sum(map(is_number, present))
-    return not is_title and count > 0 and count >= len(present) / 2
+    return not is_title and count > 0 and (count >= len(present) / 2 or follows_header)
 
 
 def _names_rows(body: list[Line]) -> bool:

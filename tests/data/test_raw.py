@@ -65,7 +65,7 @@ def test_hdf5_that_cannot_be_read(tmp_path, monkeypatch):
     with pytest.raises(DataError, match=r"d\.h5: it is not a valid HDF5 file"):
         fed(TWO_INPUTS, tmp_path)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(DataError, match=r"pip install 'tflite-quantizer\[hdf5\]'"):
+    with pytest.raises(DataError, match="pip install h5py"):
         fed(TWO_INPUTS, tmp_path)
 
 

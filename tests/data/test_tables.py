@@ -28,6 +28,8 @@ TABLES = {
     "a price at the end": "area,age,tax,price\n1.5,-2,1234.25,7.5\n0.125,5,6e-7,9",
     "R": '"a" "b" "c" "label"\n"1" 1.5 -2 1234.25 0\n"2" 0.125 5 6e-7 1',
     "mostly text": "p,q,r,s,a,b,c\nk,l,m,n,1.5,-2,1234.25\nt,u,v,w,0.125,5,6e-7",
+    "dates and a total": "day,a,b,c\n30.01.2024,1.5,-2,1234.25\n31.01.2024,0.125,5,6e-7\nTotal,1.625,3,1234",
+    "units": "time,p,q,r,Outcome\ns,m,m,kg,-\n0,1.5,-2,1234.25,1\n1,0.125,5,6e-7,0",
     "two files joined": "a,b,c\n1.5,-2,1234.25\na,b,c\n0.125,5,6e-7",
 }
 
@@ -84,6 +86,7 @@ REFUSED = {
     "'Rings' or column 'Sex'": "Sex,size,mass,Rings\n" + "M,0.5,2.5,7\nF,0.25,3.5,9\n" * 2,
     "'Outcome' is the name of a label.*--columns 1-3": "age,bmi,Outcome\n31,2.5,1",
     "4 columns.*x, y, z, activity as inputs": "x,y,z,activity\n0.5,1.5,2.5,1",
+    "line 2 has '#DIV/0!'": "p,a,b,c,label\nx,#DIV/0!,2,3,cat\ny,1,2,3,dog",
     "no rows of numbers": "a,b,c\n",
 }
 
