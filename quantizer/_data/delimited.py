@@ -44,8 +44,11 @@ def _separator(lines: list[str]) -> str:
     """From the starts of the last lines: titles come first, and detection is slow on much text."""
     from clevercsv import Detector
 
-    dialect = Detector().detect("\n".join(line[:400] for line in lines[-30:]), delimiters=list(",;\t| "))
-    return (dialect and dialect.delimiter) or ","
+    tail = [line[:400] for line in lines[-30:]]
+    # Spaces also pad cells and stand in names, so they are a candidate only where nothing else is.
+    candidates = [each for each in ",;\t|" if any(each in line for line in tail[-2:])] or [" "]
+    dialect = Detector().detect("\n".join(tail), delimiters=candidates)
+    return (dialect and dialect.delimiter) or candidates[0]
 
 
 def is_number(cell: str) -> bool:

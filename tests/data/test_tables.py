@@ -30,6 +30,7 @@ TABLES = {
     "mostly text": "p,q,r,s,a,b,c\nk,l,m,n,1.5,-2,1234.25\nt,u,v,w,0.125,5,6e-7",
     "dates and a total": "day,a,b,c\n30.01.2024,1.5,-2,1234.25\n31.01.2024,0.125,5,6e-7\nTotal,1.625,3,1234",
     "units": "time,p,q,r,Outcome\ns,m,m,kg,-\n0,1.5,-2,1234.25,1\n1,0.125,5,6e-7,0",
+    "spaces and quotes": 'my file 1.wav, "1.5", "-2", "1234.25"\nmy file 2.wav, "0.125", "5", "6e-7"',
     "two files joined": "a,b,c\n1.5,-2,1234.25\na,b,c\n0.125,5,6e-7",
 }
 
