@@ -1,6 +1,7 @@
 """Recordings: decoding them, bringing them to the model's sample rate, and cutting them to its length."""
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,8 +27,9 @@ def load_recording(path: Path, wanted_rate: int | None) -> tuple[Array, int]:
 
     if path.stat().st_size > _MOST_BYTES:
         raise DataError(f"it is larger than the limit of {size_text(_MOST_BYTES)} for one recording")
+    name = bytes(path) if os.name == "posix" else path  # soundfile cannot encode a name that is not UTF-8.
     try:
-        with soundfile.SoundFile(path) as file:
+        with soundfile.SoundFile(name) as file:
             rate = file.samplerate
             if file.frames * file.channels * max((wanted_rate or rate) / rate, 1) > _MOST_VALUES:
                 raise DataError(f"it is longer than the limit of {_MOST_VALUES:,} values for one recording")

@@ -1,4 +1,5 @@
 import struct
+import sys
 import wave
 
 import flatbuffers
@@ -30,6 +31,11 @@ def heard(path, shape=(1, 6), **options):
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
 def test_every_width_gives_values_from_minus_one_to_one(width, tmp_path):
     np.testing.assert_array_equal(heard(pcm(tmp_path / "a.WAV", width=width)), [[SOUND]])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not allow such a name")
+def test_a_name_that_is_not_utf_8(tmp_path):
+    np.testing.assert_array_equal(heard(pcm(tmp_path / "caf\udce9.wav")), [[SOUND]])
 
 
 def test_floats_with_an_extensible_header_and_an_odd_chunk(tmp_path):
