@@ -27,6 +27,7 @@ class Buffer:
     def __init__(self, content: Array | bytes) -> None:
         self.bytes: Array = np.frombuffer(content, np.uint8)
         self.bytes.flags.writeable = False
+        self.trained: QParams | None = None  # For float weights that training has already rounded to these.
 
     @classmethod
     def of(cls, values: ArrayLike, dtype: DType) -> Buffer:

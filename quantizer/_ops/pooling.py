@@ -76,18 +76,27 @@ def _real_sources(node: Node, length: int, size: int) -> Array:
     return np.asarray((np.arange(size, dtype=np.float32) + offset) * ratio - offset)
 
 
+def _fixed_sources(node: Node, length: int, size: int, outputs: Array) -> Array:
+    """The same for integer kernels, in 1/1024. The error of their rounded step adds up along the axis."""
+    inset = int(bool(node.options.get("align_corners")) and size > 1)
+    step = (((length - inset) << 10) + (size - inset) // 2) // (size - inset)
+    return np.asarray(outputs * step + (step // 2 - 512 if node.options.get("half_pixel_centers") else 0))
+
+
+def last_bilinear_source(node: Node, length: int, size: int) -> int:
+    """The index that the reference kernel reads for the last output. It does not check it."""
+    return int(_fixed_sources(node, length, size, np.array(size - 1))) >> 10
+
+
 def bilinear_taps(node: Node, length: int, size: int) -> tuple[Array, Array, Array]:
     """For each of `size` outputs along an axis: its two sources, and the second's weight.
 
     The weight is in 1/1024 for codes, and a float32 from 0 to 1 for a float32 node.
     """
-    inset = int(bool(node.options.get("align_corners")) and size > 1)
-    is_centred = node.options.get("half_pixel_centers")
     if node.output.dtype is DType.FLOAT32:
         real = np.clip(_real_sources(node, length, size), 0, length - 1)
         return np.floor(real).astype(np.int64), np.ceil(real).astype(np.int64), real - np.floor(real)
-    step = (((length - inset) << 10) + (size - inset) // 2) // (size - inset)
-    at = np.arange(size) * step + (step // 2 - 512 if is_centred else 0)
+    at = _fixed_sources(node, length, size, np.arange(size))
     lower, upper = np.clip([at >> 10, (at + 1023) >> 10], 0, length - 1)
     return lower, upper, at - (lower << 10)
 

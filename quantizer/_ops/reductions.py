@@ -21,6 +21,15 @@ def reduced_axes(axes: Array, rank: int) -> tuple[int, ...]:
     return tuple(sorted({axis % rank for axis in axes.reshape(-1).tolist()})) if rank else ()
 
 
+def reduced_count(node: Node) -> int | None:
+    """How many values make one result, by the stored shapes. None if that is left open."""
+    dimensions, axes = node.input(0).dimensions, node.optional_input(1)
+    if axes is None or not axes.is_constant:
+        return None
+    sizes = [dimensions[axis] for axis in reduced_axes(axes.value, len(dimensions))]
+    return None if -1 in sizes else math.prod(sizes)
+
+
 def _checked_axes(values: Array, axes: Array) -> tuple[int, ...]:
     if values.ndim and np.any((axes < -values.ndim) | (axes >= values.ndim)):
         raise IndexError(f"the axes {axes.tolist()} do not fit the shape {list(values.shape)}")

@@ -16,6 +16,14 @@ SUM_INTEGER_BITS = 12
 # The reference kernels abort on scales near 2**-26. At this one, all the logits are equal anyway.
 _MIN_LOGIT_SCALE = 2**-20
 _LOG_PROBABILITIES = {DType.INT8: QParams.of(DType.INT8, 16 / 256, 127)}
+# What an 8-bit SOFTMAX writes if its output is int16. Of all other operators, only QUANTIZE can read it.
+FINE_PROBABILITIES = QParams.of(DType.INT16, 2**-16, -(2**15))
+
+
+def has_fine_result(node: Node) -> bool:
+    return (
+        node.op == "SOFTMAX" and node.input(0).dtype.bits == 8 and node.output.qparams == FINE_PROBABILITIES
+    )
 
 
 def _beta(node: Node) -> float:
@@ -35,8 +43,10 @@ def _logits(scale: float) -> tuple[Array, Array]:
 
 def exp_table(node: Node) -> Array:
     """In Q0.31, exp(beta * x) for an int8 x that lies 0 to 255 codes below the largest of its row."""
-    source, _ = byte_params(node.input(0), node.output)
-    require_fixed_output(node, UNIT_INTERVAL)
+    if not has_fine_result(node):
+        byte_params(node.input(0), node.output)
+        require_fixed_output(node, UNIT_INTERVAL)
+    (source,) = byte_params(node.input(0))
     logits, counts = _logits(_beta(node) * source.scale)
     return np.where(counts, fixed.exp_of_negative(logits), 0)
 
@@ -82,7 +92,7 @@ class Int16Softmax:
 
 
 def _softmax(node: Node) -> Compute:
-    if node.output.dtype is DType.INT16:
+    if node.input(0).dtype is DType.INT16:
         return Int16Softmax.of(node)
     table, target = exp_table(node), node.output.params
 
@@ -93,7 +103,7 @@ def _softmax(node: Node) -> Compute:
         # on which the reference kernel aborts.
         bits = fixed.bit_length(total)
         reciprocal = fixed.one_over_one_plus(((total << (62 - bits)) >> 30) - 2**31)
-        shift = bits - (32 - SUM_INTEGER_BITS) + (31 - 8)
+        shift = bits - (32 - SUM_INTEGER_BITS) + (31 - target.dtype.bits)
         return to_codes(
             fixed.rounding_shift_right(fixed.doubling_high_multiply(reciprocal, exps), shift), target
         )

@@ -38,7 +38,7 @@ def is_pure(node: Node) -> bool:
 def mark_conversions(graph: Graph) -> bool:
     derived = constant_derived(graph)
     for node in graph.nodes:
-        node.marks.clear()
+        node.marks -= {Mark.NO_FOLD, Mark.DEQUANTIZATION}
     for node in graph.nodes:
         if node.op == "DENSIFY":
             node.marks.add(Mark.NO_FOLD)

@@ -66,6 +66,11 @@ def _replace_by(graph: Graph, node: Node, values: Sequence[Array]) -> bool:
     for tensor, value in zip(node.outputs, values, strict=True):
         tensor.shape, tensor.signature = value.shape, None
         tensor.buffer = source.buffer if node.op in RESHAPES else Buffer.of(value, tensor.dtype)
+    if node.op == "TRANSPOSE" and source.buffer and source.buffer.trained and node.output.buffer:
+        trained = source.buffer.trained
+        node.output.buffer.trained = (
+            _moved_params(node, trained, values[0].shape) if trained.is_per_axis else trained
+        )
     return True
 
 

@@ -74,6 +74,7 @@ def lower_for_int16(graph: Graph) -> bool:
     SQUARED_DIFFERENCE(a, b)    =>    d = SUB(a, b);  MUL(d, d)
     SQUARE(a),  POW(a, 2)       =>    MUL(a, a)
     DIV(a, SQRT(v))             =>    MUL(a, RSQRT(v))
+    DIV(a, constant)            =>    MUL(a, 1 / constant)
     """
     changed = False
     for node in graph.nodes:
@@ -89,10 +90,17 @@ def lower_for_int16(graph: Graph) -> bool:
             inverse = root.output.clone(name=f"{root.name}/inverse")
             multiply = Node("MUL", (node.input(0), inverse), node.outputs, dict(node.options))
             replace_node(graph, node, Node("RSQRT", root.inputs, (inverse,)), multiply)
+        elif node.op == "DIV" and has_inverse(divisor := node.input(1)):
+            inverse = Tensor.constant(f"{node.name}/inverse", 1 / divisor.value, DType.FLOAT32)
+            replace_node(graph, node, Node("MUL", (node.input(0), inverse), node.outputs, dict(node.options)))
         else:
             continue
         changed = True
     return changed
+
+
+def has_inverse(tensor: Tensor) -> bool:
+    return is_plain_float(tensor) and bool(np.all(np.abs(tensor.value) > 1e-30))
 
 
 def is_square(node: Node) -> bool:

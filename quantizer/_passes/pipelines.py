@@ -6,7 +6,15 @@ from functools import partial
 
 from quantizer._graph import Buffer, Model
 from quantizer._numerics import DType
-from quantizer._passes import cleanup, dequantization, fusion, integer_forms, legalization, reshapes
+from quantizer._passes import (
+    cleanup,
+    dequantization,
+    fake_quantization,
+    fusion,
+    integer_forms,
+    legalization,
+    reshapes,
+)
 from quantizer._passes.driver import Pass, finish_edit, run_passes
 from quantizer._passes.expansion import expand_weights
 from quantizer._passes.folding import Evaluate, fold_constants
@@ -41,7 +49,12 @@ def optimize(model: Model, evaluate: Evaluate) -> bool:
 
 def legalize(model: Model) -> bool:
     """Mends the constructs on which LiteRT's own engines fail or disagree."""
-    return run_passes(model, [legalization.split_concatenation_activations, legalization.add_missing_biases])
+    mending: list[Pass] = [
+        legalization.split_concatenation_activations,
+        legalization.add_missing_biases,
+        fake_quantization.lower_narrow_ranges,
+    ]
+    return run_passes(model, mending)
 
 
 def prepare_as_reference(model: Model) -> bool:
@@ -52,6 +65,9 @@ def prepare_as_reference(model: Model) -> bool:
 def prepare_for_quantizing(model: Model, evaluate: Evaluate, *, for_int16: bool, min_bits: int = 0) -> None:
     """For a model that has been legalized. Weights of fewer bits than `min_bits` stay compressed."""
     legalization.unshare_bodies(model)
+    if not min_bits:  # Only the schemes that quantize activations expand all weights.
+        run_passes(model, [fake_quantization.round_weights, fake_quantization.lower_to_conversions])
+        run_passes(model, [partial(fake_quantization.retype_conversions, dtype=DType.INT8)])
     expansion: list[Pass] = [
         dequantization.mark_conversions,
         partial(expand_weights, min_bits=min_bits),

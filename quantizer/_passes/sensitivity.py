@@ -4,22 +4,50 @@ Each region grows from a seed, through cheap operators only and for a bounded nu
 that a residual stream is never drawn in. An analysis: it changes nothing, and is rerun when needed.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 
 from quantizer._graph import Graph, Model, Node, Tensor
-from quantizer._numerics import DType, Range
+from quantizer._numerics import Array, DType, Range
+from quantizer._numerics.statistics import Observed
+from quantizer._ops.faults import row_length
 from quantizer._ops.reductions import REDUCTIONS
 from quantizer._passes.dequantization import constant_derived
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.families import ELEMENTWISE, LAYOUT, MOVEMENT, PRODUCTS, SHAPE_READERS
+from quantizer._passes.families import CLAMPS, ELEMENTWISE, LAYOUT, MOVEMENT, PRODUCTS, SHAPE_READERS
 from quantizer._passes.legalization import is_square
 
 LOOP_CONTROL = "it decides when a loop ends"
+SIZE_DECODING = "it decodes sizes, of which the small ones would be lost beside the large"
+FRONT_END = "it is part of a spectral front end, whose weak bands would round to zero"
 
 _REACH = 8  # Steps from a seed, in either direction.
 _WIDEST_ANGLE = 32  # Beyond this, an int8 step is more than an eighth of a radian.
 _SUMS = ("MEAN", "SUM")
 _CHEAP = ELEMENTWISE | LAYOUT | {"BROADCAST_TO"}
+_FEWEST_STEPS = 8  # For the smallest of values that matter by their ratio: sizes and energies.
+_LOWEST_LOG_PROBABILITY = -16.0
+_RULED_OUT = 1e-9  # A probability.
+# The operators that find positions, and which of their outputs holds them.
+_INDEX_OUTPUTS = {
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN", "WHERE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), 0),
+    "TOPK_V2": 1,
+}
+# They turn positions and sizes into coordinates. Unlike a curve, none hides an error in its input.
+_DECODING = {
+    *MOVEMENT,
+    *CLAMPS,
+    *("ADD", "SUB", "MUL", "DIV", "NEG", "ABS", "FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD"),
+}
+# A louder input gives a larger result. What ends in a logarithm this way has no learned non-linearity.
+_KEEPS_LEVEL = {
+    *MOVEMENT,
+    *PRODUCTS,
+    *REDUCTIONS,
+    *("ADD", "ADD_N", "SUB", "MUL", "DIV", "NEG", "ABS", "SQUARE", "SQRT", "POW", "RELU", "AVERAGE_POOL_2D"),
+    *("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "CAST"),
+}
 
 
 def find_sensitive(model: Model, extremes: Mapping[Tensor, Range] | None = None) -> dict[Node, str]:
@@ -31,6 +59,21 @@ def find_sensitive(model: Model, extremes: Mapping[Tensor, Range] | None = None)
                 if any(tensor.dtype is DType.FLOAT32 for tensor in (*node.present_inputs, *node.outputs)):
                     reasons.setdefault(node, reason)
     return reasons
+
+
+def misfit_of_fixed_range(node: Node, observed: Mapping[Tensor, Observed]) -> str | None:
+    """Why the range that an 8-bit kernel dictates does not suit what calibration saw."""
+    seen = observed.get(node.output) if node.op in ("SOFTMAX", "LOG_SOFTMAX") else None
+    if seen is None:
+        return None
+    if node.op == "LOG_SOFTMAX":
+        span = seen.ordinary if seen.mask_sign and seen.ordinary else seen.extremes  # A mask may saturate.
+        is_cut = span.low < _LOWEST_LOG_PROBABILITY
+        return "its results go below -16, where those of its 8-bit kernel end" if is_cut else None
+    low, high = seen.extremes
+    # Among many classes, one likely winner says little. A confident model also rules some classes out.
+    is_flat = high < 1 / 2 or low > _RULED_OUT if 256 <= row_length(node) < math.inf else high < 1 / 16
+    return "its probabilities are too small for the 8-bit kernel's steps of 1/256" if is_flat else None
 
 
 def _upstream(
@@ -64,8 +107,14 @@ class _Finder:
                 self._statistics.add(node.output)
 
     def regions(self) -> Iterator[tuple[str, list[Node]]]:
-        yield "it does arithmetic on shapes", self._shape_arithmetic()
-        for node in self._graph.nodes:
+        nodes = self._graph.nodes
+        sizes = [node.output for node in nodes if node.op in SHAPE_READERS]
+        yield "it does arithmetic on shapes", self._arithmetic_on(sizes)
+        yield "it does arithmetic on indices", self._index_arithmetic()
+        for node in nodes:
+            if front_end := self._front_end(node):
+                yield FRONT_END, front_end
+        for node in nodes:
             if node.op in _SUMS and (exponential := self._exponential_before(node)):
                 yield "it is part of a sum of exponentials", [*exponential, node, *self._application(node)]
             elif (operand := _singular_operand(node)) and operand not in self._constants:
@@ -83,6 +132,9 @@ class _Finder:
                 yield "it computes angles of many turns", self._computation_of(node.input(0))
             elif node.op == "WHILE":
                 yield LOOP_CONTROL, _loop_control(node)
+        for node in nodes:
+            if decoding := self._size_decoding(node):
+                yield SIZE_DECODING, decoding
 
     def _variables(self, node: Node) -> list[Tensor]:
         return [t for t in node.present_inputs if t not in self._constants and t.dtype is DType.FLOAT32]
@@ -116,7 +168,10 @@ class _Finder:
             return node.op in _CHEAP | MOVEMENT and node.op != "EXP" and len(set(self._variables(node))) == 1
 
         steps, border = _upstream(operand, passes, reach=4)
-        return [*steps, *(node for node in border if node.op in (*REDUCTIONS, *PRODUCTS, *ELEMENTWISE))]
+        return [
+            *steps,
+            *(node for node in border if node.op in (*REDUCTIONS, *PRODUCTS, *ELEMENTWISE, "SOFTMAX")),
+        ]
 
     def _application(self, seed: Node) -> list[Node]:
         """From a factor, such as 1 / sigma, to where it has been multiplied into the data.
@@ -149,21 +204,126 @@ class _Finder:
     def _exact_chain(self, tensor: Tensor) -> list[Node]:
         return _upstream(tensor, lambda node: node.op in ELEMENTWISE or node.op in MOVEMENT)[0]
 
-    def _shape_arithmetic(self) -> list[Node]:
-        """Sizes that are cast to float: they are exact, and differ from those seen in calibration."""
-        sizes: set[Tensor] = set()
-        region = []
+    def _arithmetic_on(self, integers: list[Tensor]) -> list[Node]:
+        """Integers that are cast to float: they are exact, and differ from those seen in calibration."""
+        sizes, region = set(integers), []
         for node in self._graph.nodes:
             sources = [tensor for tensor in node.present_inputs if tensor not in self._constants]
-            if node.op in SHAPE_READERS:
-                sizes.add(node.output)
-            elif sources and sizes.issuperset(sources):
+            if node.op not in SHAPE_READERS and sources and sizes.issuperset(sources):
                 # Not FILL or GATHER of real data, which only take their shape or position from a size.
                 is_float = node.outputs and node.output.dtype is DType.FLOAT32
                 if not is_float or node.op in ("CAST", "RANGE") or self._variables(node):
                     sizes.update(node.outputs)
                     region.append(node)
         return region
+
+    def _index_arithmetic(self) -> list[Node]:
+        """ARG_MAX -> CAST -> row and column, and on to the output if offsets are added to these."""
+        indices: set[Tensor] = set()
+        for node in self._graph.nodes:
+            if node.op in _INDEX_OUTPUTS:
+                indices.update(node.outputs[_INDEX_OUTPUTS[node.op] :][:1])
+            elif node.op not in SHAPE_READERS and not indices.isdisjoint(node.present_inputs):
+                indices.update(t for t in node.outputs if t.dtype in (DType.INT32, DType.INT64))
+        exact = self._arithmetic_on(list(indices))
+        floats = [tensor for node in exact for tensor in node.outputs if tensor.dtype is DType.FLOAT32]
+        return [*exact, *self._way_out(floats)]
+
+    def _size_decoding(self, node: Node) -> list[Node]:
+        """layer -> EXP -> MUL(anchors) -> output, where the sizes differ by orders of magnitude."""
+        if not _stretches(node):
+            return []
+        after = self._way_out([node.output])
+        if not after and not self._leaves(node.output):
+            return []
+        sizes = [node.output, *(each.output for each in after if each.op in ("MUL", "DIV"))]
+        if not any(self._has_tiny_values(tensor) for tensor in sizes):
+            return []
+        source = next(iter(self._variables(node)), node.input(0))
+        before, border = _upstream(source, lambda each: each.op in _CHEAP | MOVEMENT)
+        if not any(each.op in PRODUCTS for each in border):
+            return []
+        # The operators that only cut the layer's result up lose nothing.
+        arithmetic = _upstream(source, lambda each: each in before and each.op in ELEMENTWISE)[0]
+        return [*arithmetic, node, *after]
+
+    def _has_tiny_values(self, tensor: Tensor, steps: int = 255) -> bool:
+        span = self._extremes.get(tensor)
+        return span is not None and 0 <= span.low < _FEWEST_STEPS * span.high / steps
+
+    def _way_out(self, tensors: list[Tensor]) -> list[Node]:
+        """The decoding steps by which these values leave the graph, without passing a layer."""
+        reached: dict[Node, None] = {}
+        for _ in range(2 * _REACH):
+            readers = (node for tensor in tensors for node in tensor.consumers if node.op in _DECODING)
+            entered = dict.fromkeys(node for node in readers if node not in reached)
+            reached |= entered
+            tensors = [t for node in entered for t in node.outputs if t.dtype is DType.FLOAT32]
+        kept: set[Node] = set()
+        for node in sorted(reached, key=self._order.__getitem__, reverse=True):
+            if any(self._leaves(t) or not kept.isdisjoint(t.consumers) for t in node.outputs):
+                kept.add(node)
+        return [node for node in reached if node in kept]
+
+    def _leaves(self, tensor: Tensor) -> bool:
+        """As an output, or into a detector's post-processing."""
+        ends = ("CUSTOM", "NON_MAX_SUPPRESSION")
+        return tensor in self._graph.outputs or any(node.op.startswith(ends) for node in tensor.consumers)
+
+    def _front_end(self, node: Node) -> list[Node]:
+        """waveform -> transform -> magnitude -> filter bank -> LOG. Quiet recordings stay small."""
+        if not _compresses(node) or node.input(0) not in self._signals:
+            return []
+        if not self._has_tiny_values(node.input(0)):
+            return []
+        region, pending = {node: None}, [node]
+        while pending:
+            sources = (t.producer for t in pending.pop().present_inputs if t not in self._constants)
+            found = dict.fromkeys(each for each in sources if each and each not in region)
+            region |= found
+            pending += found
+        ops = {"SQUARE" if is_square(each) else each.op for each in region}
+        # A filter bank on a spectrum that comes ready keeps its int8 weights, as long as int16 will do.
+        is_wide = "SQUARE" in ops or "ABS" in ops or self._has_tiny_values(node.input(0), steps=2**15)
+        return list(region) if "RFFT2D" in ops or (is_wide and ops & PRODUCTS) else []
+
+    @cached_property
+    def _signals(self) -> set[Tensor]:
+        """The tensors that follow from the inputs by signal processing alone."""
+        signals = set(self._graph.inputs)
+        for node in self._graph.nodes:
+            sources = [
+                t for t in node.present_inputs if t not in self._constants and t.dtype.numpy.kind in "fc"
+            ]
+            if signals.issuperset(sources) and _keeps_level(node):
+                signals.update(node.outputs)
+        return signals
+
+
+def _keeps_level(node: Node) -> bool:
+    """A RELU behind a filter bank, whose weights are never negative, is only a safeguard."""
+    if node.op in PRODUCTS and node.options.get("fused_activation_function"):
+        return is_plain_float(node.input(1)) and node.input(1).value.min(initial=0) >= 0
+    if node.op == "RELU":
+        return not ((before := node.input(0).producer) and before.op in (*PRODUCTS, "ADD"))
+    return node.op in _KEEPS_LEVEL or node.op.startswith("CUSTOM")
+
+
+def _exponents(node: Node) -> Array | None:
+    return node.input(1).value if node.op == "POW" and is_plain_float(node.input(1)) else None
+
+
+def _stretches(node: Node) -> bool:
+    """EXP, a square, a higher power, or a constant to a power."""
+    if node.op == "POW":
+        return (exponents := _exponents(node)) is None or bool((exponents > 1).any())
+    return node.op == "EXP" or is_square(node)
+
+
+def _compresses(node: Node) -> bool:
+    """LOG, or the root that stands in for it."""
+    exponents = _exponents(node)
+    return node.op == "LOG" or (exponents is not None and bool((exponents < 0.5).all()))
 
 
 def _singular_operand(node: Node) -> Tensor | None:

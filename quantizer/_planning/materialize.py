@@ -10,6 +10,7 @@ from quantizer._graph import Buffer, Graph, Model, Node, ScaleTensors, Tensor, U
 from quantizer._numerics import DType, QParams, Shape
 from quantizer._ops import definition_of
 from quantizer._planning.plan import Choice, Plan
+from quantizer._planning.safe_forms import apply_safe_form
 
 _Buffers = dict[tuple[Buffer | None, Shape, QParams], Buffer]
 
@@ -58,6 +59,9 @@ class _Editor:
             for position, tensor in enumerate(originals)
         ]
         self._hand_over_names(originals)
+        for node in graph.nodes:
+            if node in plan.types:
+                apply_safe_form(graph, node, plan.types[node], plan.settings.target)
 
     def _operand(self, use: Use) -> Tensor | None:
         tensor = use.node.inputs[use.position]

@@ -57,6 +57,7 @@ class Plan:
     # Precision.
     types: dict[Node, DType] = field(default_factory=dict)
     reasons: dict[Node, str] = field(default_factory=dict)  # Why a node is not of the scheme's type.
+    uncounted: set[Node] = field(default_factory=set)  # SUMs whose number of terms the file does not fix.
     passages: dict[Passage, DType] = field(default_factory=dict)
 
     # Parameters.
@@ -178,6 +179,12 @@ def dequantized_from(tensor: Tensor, dtype: DType) -> QParams | None:
     """The parameters behind a tensor that a partly quantized model has just turned back into float."""
     node = tensor.producer
     return per_tensor(node.input(0), dtype) if node and node.op == "DEQUANTIZE" else None
+
+
+def quantized_to(tensor: Tensor, dtype: DType) -> QParams | None:
+    """The parameters that the model gives a float tensor before anything else reads it."""
+    readers = tensor.consumers
+    return per_tensor(readers[0].output, dtype) if len(readers) == 1 and readers[0].op == "QUANTIZE" else None
 
 
 def per_tensor(tensor: Tensor, dtype: DType) -> QParams | None:

@@ -3,17 +3,27 @@
 from quantizer._errors import ModelError
 from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._graph.check import callees_first
+from quantizer._graph.interface import entry_graphs
 from quantizer._numerics import DType
 from quantizer._ops import definition_of
 from quantizer._ops.control import ACCESSES, CALLS, call_passages, variable_passages
 from quantizer._ops.conversions import CONVERSIONS
+from quantizer._ops.reductions import reduced_count
 from quantizer._passes.families import SHAPE_READERS
-from quantizer._passes.sensitivity import LOOP_CONTROL, find_sensitive
+from quantizer._passes.sensitivity import (
+    FRONT_END,
+    LOOP_CONTROL,
+    SIZE_DECODING,
+    find_sensitive,
+    misfit_of_fixed_range,
+)
+from quantizer._passes.shapes import KnownShapes
 from quantizer._planning.concatenations import find_uneven_joins
 from quantizer._planning.passages import Ends
 from quantizer._planning.plan import RECIPE, Plan
+from quantizer._planning.raw_units import RAW_UNITS, find_raw_units, may_scale_in_float
 from quantizer._planning.requests import requested_types, type_in_recipe
-from quantizer._planning.support import UNREACHED, refusal, target_refusal
+from quantizer._planning.support import UNREACHED, fixed_params, refusal, target_refusal
 
 
 def computes_in_float(node: Node) -> bool:
@@ -36,17 +46,21 @@ def precisions_for(node: Node, plan: Plan) -> list[DType]:
 
 def choose_precision(model: Model, plan: Plan) -> None:
     nodes = list(filter(computes_in_float, model.nodes()))
+    plan.uncounted = _uncounted_sums(model)
     requests = requested_types(nodes, plan)
     if plan.settings.scheme.needs_data:
         for node in nodes:
             _assign(node, *_first_choice(node, plan), plan)
         extremes = {tensor: seen.extremes for tensor, seen in plan.observed.items()}
         sensitive = find_sensitive(model, extremes)
+        sensitive |= {node: why for node in nodes if (why := misfit_of_fixed_range(node, plan.observed))}
+        sensitive |= find_raw_units(model, plan)
         raised = {node for node, (dtype, _) in requests.items() if dtype.bits > 8}
         sensitive = find_uneven_joins(model, plan, raised | (sensitive.keys() - requests)) | sensitive
         _raise_precision(
             plan, {n: why for n, why in sensitive.items() if n in plan.types and n not in requests}
         )
+        _warn_of_narrow_sizes(model, plan, sensitive)
     for node, (dtype, reason) in requests.items():
         _assign(node, dtype, reason, plan)
     if not plan.needs_data:
@@ -63,6 +77,15 @@ def choose_precision(model: Model, plan: Plan) -> None:
             ends.follow_input(node)
     if plan.settings.scheme.needs_data:
         _settle_reasons(model, plan)
+
+
+def _uncounted_sums(model: Model) -> set[Node]:
+    uncounted = set()
+    for graph in model.graphs:
+        if sums := [node for node in graph.nodes if node.op == "SUM"]:
+            shapes = KnownShapes(graph)
+            uncounted |= {n for n in sums if shapes.dimensions(n.input(0)) is None or not reduced_count(n)}
+    return uncounted
 
 
 def _assign(node: Node, dtype: DType, reason: str | None, plan: Plan) -> None:
@@ -109,13 +132,19 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
         stays_integer = definition_of(node).weights and (
             plan.settings.target.format == "tflite" or plan.types[node] is DType.INT16
         )
-        if reason == LOOP_CONTROL and not (stays_integer and widest is DType.FLOAT32):
+        if reason == RAW_UNITS and may_scale_in_float(node, plan):
+            _assign(node, DType.FLOAT32, reason, plan)
+        elif reason == FRONT_END and DType.FLOAT32 in types:
+            _assign(
+                node, DType.FLOAT32, reason, plan
+            )  # Even int8 weights would leak loud bands into weak ones.
+        elif reason == LOOP_CONTROL and not (stays_integer and widest is DType.FLOAT32):
             _assign(node, DType.FLOAT32, reason, plan)  # A loop's test in integers might never end it.
         elif DType.INT16 in types and (stays_integer or DType.FLOAT32 not in types):
             _assign(node, DType.INT16, reason, plan)
         elif DType.FLOAT32 in types:
             _assign(node, DType.FLOAT32, reason, plan)
-        else:
+        elif node.op not in ("SOFTMAX", "LOG_SOFTMAX") or fixed_params(node, plan):
             left_narrow.append(node)
     if coarse := [
         node for node in sensitive if plan.types.get(node) is DType.INT16 and _outruns_its_table(node, plan)
@@ -131,6 +160,17 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
             f"{len(left_narrow)} precision-sensitive operators are {plan.types[first]} because {cause}, "
             f"such as {first}: {sensitive[first]}"
         )
+
+
+def _warn_of_narrow_sizes(model: Model, plan: Plan, sensitive: dict[Node, str]) -> None:
+    if plan.settings.output_type.bits == 8:
+        plan.warnings += [
+            f"one {plan.settings.output_type} scale destroys the small sizes in the output {tensor.name!r}; "
+            "--output-type float32 would keep them"
+            for graph in entry_graphs(model)
+            for tensor in graph.outputs
+            if tensor.producer and sensitive.get(tensor.producer) == SIZE_DECODING
+        ]
 
 
 def _outruns_its_table(node: Node, plan: Plan) -> bool:
@@ -151,7 +191,7 @@ def _settle_reasons(model: Model, plan: Plan) -> None:
             if all(end in quantized for end, tensor in ends.items() if tensor.dtype.numpy.kind in "fc"):
                 plan.reasons.pop(node, None)
                 continue
-        is_float = node not in plan.types and plan.reasons[node] != RECIPE
+        is_float = node not in plan.types and plan.reasons[node] not in (RECIPE, RAW_UNITS)
         if is_float and plan.settings.widest is not DType.FLOAT32:
             raise ModelError(
                 f"{node} can only run in float, which the fallback does not allow: {plan.reasons[node]} "

@@ -19,7 +19,7 @@ from quantizer._numerics.qparams import FILL_MAGNITUDE
 from quantizer._ops import Constraint, definition_of
 from quantizer._ops.control import Passage
 from quantizer._ops.joins import EXTREMES
-from quantizer._planning.plan import RECIPE, Choice, Plan, dequantized_from, float_outputs, per_tensor
+from quantizer._planning.plan import RECIPE, Choice, Plan, dequantized_from, float_outputs, quantized_to
 from quantizer._planning.support import fixed_params, terms_of
 
 
@@ -69,14 +69,12 @@ def propagate_forward(model: Model, plan: Plan) -> bool:
 
 def dictated_params(node: Node, plan: Plan) -> QParams | None:
     """What the kernel demands of its output, or what a recipe or a QUANTIZE of the original model does."""
-    dtype, readers = plan.types[node], node.output.consumers
+    dtype = plan.types[node]
     if fixed := fixed_params(node, plan):
         return fixed
     if pinned := plan.pinned(node.output, dtype):
         return pinned.params
-    if len(readers) == 1 and readers[0].op == "QUANTIZE" and node.output not in plan.min_scales:
-        return per_tensor(readers[0].output, dtype)
-    return None
+    return None if node.output in plan.min_scales else quantized_to(node.output, dtype)
 
 
 def _pads_with_fill(node: Node) -> bool:
@@ -115,7 +113,7 @@ class _BackwardWalk:
         if definition.constraint is Constraint.TIED:
             inherited = {self._fixed_params(source, dtype) for source in _sources(node)}
             fixed = inherited.pop() if len(inherited) == 1 and not definition.needs_zero_offset else None
-            fixed = self._pin_on(node) or fixed
+            fixed = self._pin_on(node) or self._trained_params(node) or fixed
             is_blocked = definition.needs_zero_offset or not (
                 _is_join(node) or self._yields(_sources(node)[0], dtype)
             )
@@ -129,6 +127,13 @@ class _BackwardWalk:
     def _pin_on(self, node: Node) -> QParams | None:
         pins = (self._plan.pinned(tensor, self._plan.types[node]) for tensor in node.outputs)
         return next((pin.params for pin in pins if pin), None)
+
+    def _trained_params(self, node: Node) -> QParams | None:
+        """What a QUANTIZE behind an operator that only moves values may as well do in front of it."""
+        definition = terms_of(node, self._plan)
+        if definition.mixes_values or definition.needs_zero_offset or len(node.outputs) > 1:
+            return None
+        return quantized_to(node.output, self._plan.types[node])
 
     def _fixed_params(self, tensor: Tensor, dtype: DType) -> QParams | None:
         pinned = self._plan.pinned(tensor, dtype)
@@ -180,6 +185,10 @@ class _BackwardWalk:
         if pinned := self._pin_on(node):
             self.ties.append(_Tie(dtype, RECIPE, pinned.span, forced=pinned, members=float_outputs(node)))
             return self.ties[-1]
+        if trained := self._trained_params(node):
+            reason = "the model quantizes it so"
+            self.ties.append(_Tie(dtype, reason, trained.span, forced=trained, members=[node.output]))
+            return self.ties[-1]
         if not definition.propagates_backward or _pads_with_fill(node) or node.output in self._fixed:
             return None
         if not _is_join(node) and node.output in self._blocked:
@@ -207,7 +216,9 @@ def _settle(tie: _Tie, plan: Plan) -> None:
         # One step is allowed for: no code stands for the 1.0 that TANH can reach in float.
         low, high = preferred.span
         params = preferred if low <= tie.span.low and tie.span.high <= high + preferred.scale else params
-    choice = Choice(tie.forced or params, tie.reason)
+    # A recipe's pin that is too fine is reported. The model's own parameters give way.
+    forced = tie.forced if tie.forced and (tie.reason == RECIPE or tie.forced.scale >= floor) else None
+    choice = Choice(forced or params, tie.reason)
     plan.stored.update(dict.fromkeys(tie.members, choice))
     plan.reads.update(dict.fromkeys(tie.reads, choice))
     plan.returns.update(dict.fromkeys(tie.returns, choice))

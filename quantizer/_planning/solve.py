@@ -6,7 +6,14 @@ from quantizer._numerics import DType, QParams, Range
 from quantizer._ops import Constraint
 from quantizer._ops.arithmetic import COMPARISONS, is_comparable
 from quantizer._planning.compression import compress_weights
-from quantizer._planning.plan import Choice, Plan, common_params, float_outputs
+from quantizer._planning.plan import (
+    Choice,
+    Plan,
+    common_params,
+    dequantized_from,
+    float_outputs,
+    quantized_to,
+)
 from quantizer._planning.precision import choose_precision
 from quantizer._planning.propagation import dictated_params, propagate_backward, propagate_forward
 from quantizer._planning.requests import check_pins
@@ -119,6 +126,10 @@ def _choose_interface(graph: Graph, plan: Plan) -> None:
     def as_type(tensor: Tensor, dtype: DType) -> Choice:
         if pinned := plan.pinned(tensor, dtype):
             return pinned
+        for own in (DType.INT8, DType.UINT8) if dtype.bits == 8 else (dtype,):
+            is_input = tensor.producer is None and tensor not in graph.outputs
+            if held := quantized_to(tensor, own) if is_input else dequantized_from(tensor, own):
+                return Choice(held.as_type(dtype), "the model quantizes it so")
         reads = {choice.params if (choice := plan.reads.get(use)) else None for use in tensor.uses}
         # An input can take the parameters that all of its readers want.
         wanted = (

@@ -8,9 +8,12 @@ from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType, QParams
 from quantizer._ops import Constraint, Operator, definition_of
 from quantizer._ops.arithmetic import COMPARISONS, is_comparable
+from quantizer._ops.faults import kernel_fault
 from quantizer._ops.integer import fused_activation
 from quantizer._passes.families import CLAMPS
+from quantizer._passes.sensitivity import misfit_of_fixed_range
 from quantizer._planning.plan import Plan, common_params
+from quantizer._planning.safe_forms import has_safe_form
 from quantizer._planning.schemes import integer_scheme
 from quantizer._targets import Rules, Target, load_target, obstacle_to
 
@@ -76,6 +79,11 @@ def _refusal(node: Node, dtype: DType, target: Target, plan: Plan) -> str | None
     if (node.op, dtype, target.format) == ("HARD_SWISH", DType.INT16, "tflite"):  # It becomes these two.
         steps = (Node(op, node.inputs * 2, node.outputs) for op in ("ADD", "MUL"))
         return next(filter(None, (_kernel_refusal(step, dtype, target) for step in steps)), None)
+    if node.op == "SUM" and dtype is not DType.FLOAT32 and target.format == "tflite":
+        if node in plan.uncounted:
+            return "LiteRT's reference kernel can give noise, and a MEAN needs a fixed number of terms"
+        if dtype is DType.INT16:  # It becomes this and a MUL.
+            return _kernel_refusal(node.clone(op="MEAN"), dtype, target)
     key = node, dtype, target.is_accelerator
     if key not in plan.refusals:
         plan.refusals[key] = _kernel_refusal(node, dtype, target)
@@ -91,8 +99,18 @@ def _kernel_refusal(node: Node, dtype: DType, target: Target) -> str | None:
             return "it fills with the code 0, which in uint8 does not stand for zero"
         if target.format != "circle" and not definition.versions.of(dtype):  # ONE quantizes every operator.
             return f"it has no {dtype} kernel"
+        if fault := _unavoidable_fault(node, dtype, target):
+            return fault
     breach = obstacle_to(target, node, dtype)
     return str(breach) if breach else None
+
+
+def _unavoidable_fault(node: Node, dtype: DType, target: Target) -> str | None:
+    if target.format == "circle":
+        return (
+            "onert computes it wrongly in uint8" if (node.op, dtype) == ("NOT_EQUAL", DType.UINT8) else None
+        )
+    return None if target.is_accelerator or has_safe_form(node, dtype, target) else kernel_fault(node, dtype)
 
 
 def rules_for(node: Node, plan: Plan) -> Rules:
@@ -118,9 +136,19 @@ def terms_of(node: Node, plan: Plan) -> Operator:
     )
 
 
+def _escapes_fixed_range(node: Node, plan: Plan) -> bool:
+    """Its safe form can have any output range. An accelerator may not take that form, so it is not risked."""
+    dtype, target = plan.types[node], plan.settings.target
+    if not misfit_of_fixed_range(node, plan.observed) or not has_safe_form(node, dtype, target):
+        return False
+    return not target.is_accelerator or target_refusal(node, dtype, plan) is not None
+
+
 def fixed_params(node: Node, plan: Plan) -> QParams | None:
     dtype = plan.types[node]
     if node.op in ("FLOOR", "CEIL"):  # ONE gives whole numbers a whole scale.
         span = plan.range_of(node.output)
         return QParams.covering(span, dtype, min_scale=math.ceil(QParams.covering(span, dtype).scale))
+    if _escapes_fixed_range(node, plan):
+        return None
     return rules_for(node, plan).fixed_params(dtype) or definition_of(node).fixed_params(dtype)

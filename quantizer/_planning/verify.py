@@ -8,18 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantizer._graph import Model, Node, Tensor
+from quantizer._graph import Mark, Model, Node, Tensor
 from quantizer._numerics import DType, QParams
 from quantizer._ops import Constraint, Operator, Weights, definition_of
 from quantizer._ops.arithmetic import COMPARISONS, is_comparable
 from quantizer._ops.control import Passage, call_passages, variable_passages
 from quantizer._ops.conversions import CODE_TYPES, CONVERSIONS
+from quantizer._ops.faults import kernel_fault
 from quantizer._ops.integer import fused_activation
+from quantizer._ops.softmax import has_fine_result
 from quantizer._planning.weights import BIAS_TYPES
 from quantizer._targets import load_target
 
 _TOLERANCE = 1e-5  # Relative, between scales that different tools derive in float32.
 _IGNORES_SCALES = ("NEG", "FLOOR_DIV", "FLOOR_MOD")
+# We never quantize these. Other tools do.
+_BROKEN_KERNELS = {
+    "DIV": "LiteRT's 8-bit kernel can be wrong by half of the range",
+    "ELU": "LiteRT's reference kernels have no integer ELU",
+}
 _HYBRIDS = ("BATCH_MATMUL", "EMBEDDING_LOOKUP", "GATHER")  # They also take quantized constants among floats.
 
 
@@ -57,7 +64,12 @@ def _check_node(node: Node, is_circle: bool) -> Iterator[str]:
         codes = [tensor for tensor in (node.input(0), node.output) if tensor.dtype.is_integer]
         yield from (f"{tensor.name!r} has no scale" for tensor in codes if not tensor.is_quantized)
     elif definition.constraint:
-        yield from _check_operator(node, definition, is_circle)
+        if not has_fine_result(node):
+            yield from _check_operator(node, definition, is_circle)
+        if not is_circle and Mark.ACCELERATED not in node.marks:
+            yield from _check_kernel(node, definition)
+    elif not is_circle and node.op in _BROKEN_KERNELS and node.output.is_quantized:
+        yield _BROKEN_KERNELS[node.op]
     elif not is_circle and node.op in _IGNORES_SCALES and node.output.is_quantized:
         params = {tensor.qparams for tensor in (*node.present_inputs, node.output)}
         if node.op != "NEG" or len(params) > 1 or any(node.output.params.zero_points):
@@ -77,7 +89,7 @@ def _check_tensor(tensor: Tensor, is_circle: bool) -> Iterator[str]:
     lowest, highest = tensor.dtype.limits
     if not all(lowest <= zero_point <= highest for zero_point in params.zero_points):
         yield f"{tensor.name!r} has a zero point outside {tensor.dtype}"
-    elif tensor.dtype.bits > 8 and any(params.zero_points):
+    elif tensor.dtype.bits > 8 and any(params.zero_points) and not _is_fine_result(tensor):
         yield f"{tensor.name!r} is {tensor.dtype}, so its zero point must be 0"
     if (
         params.is_per_axis
@@ -85,6 +97,24 @@ def _check_tensor(tensor: Tensor, is_circle: bool) -> Iterator[str]:
         and not (tensor.producer and tensor.producer.input(0).is_constant)
     ):
         yield f"{tensor.name!r} is an activation, so it must have one scale"
+
+
+def _is_fine_result(tensor: Tensor) -> bool:
+    is_written = tensor.producer is not None and has_fine_result(tensor.producer)
+    return is_written and all(reader.op == "QUANTIZE" for reader in tensor.consumers)
+
+
+def _check_kernel(node: Node, definition: Operator) -> Iterator[str]:
+    """Forms that the specification allows, and that some runtime gets wrong."""
+    source = next((node.input(position) for position in definition.data_positions(node)), None)
+    if source is None or not source.is_quantized:
+        return
+    if fault := kernel_fault(node, source.dtype):
+        yield fault
+    bias = node.optional_input(definition.weights.bias_position) if definition.weights else None
+    has_narrow_bias = source.dtype is DType.INT16 and bias is not None and bias.dtype is DType.INT32
+    if has_narrow_bias and node.op in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"):
+        yield "with int16 data, tflite-micro misreads its int32 bias"
 
 
 def _check_operator(node: Node, definition: Operator, is_circle: bool) -> Iterator[str]:

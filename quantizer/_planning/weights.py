@@ -66,6 +66,20 @@ class WeightPlanner:
             self._refusals.add(node, "a scale for each channel", reason)
         return False
 
+    def _trained(self, node: Node, roles: Weights, dtype: DType, channels: int) -> QParams | None:
+        """The parameters of quantization-aware training, if the kernel takes them. They round nothing."""
+        buffer = node.input(roles.position).buffer
+        if buffer is None or (params := buffer.trained) is None or dtype.bits != 8:
+            return None
+        if params.is_per_axis and (params.axis, len(params.scales)) != (roles.channel_axis, channels):
+            return None
+        if dtype is DType.UINT8:
+            return params.as_type(dtype)
+        low, high, _ = extents(node.input(roles.position), roles.channel_axis)
+        # A range of 256 steps reaches -128, which becomes -127.
+        fits = np.all(np.maximum(-low, high) < 128.5 * np.array(params.scales))
+        return QParams.of(dtype, params.scales, 0, params.axis) if fits else None
+
     def _params(self, node: Node, roles: Weights, dtype: DType, source: QParams, offsets: Array) -> QParams:
         plan, given = self._plan, self._plan.weight_params.get(node)
         low, high, total = extents(node.input(roles.position), roles.channel_axis)
@@ -85,6 +99,9 @@ class WeightPlanner:
         fine_enough = plan.stored[node.output].params.scale / source.scale / 2**10
         scales = np.where(is_zero, fine_enough if is_zero.all() else scales[~is_zero].min(), scales)
         zero_points = round_half_away(-low / scales).astype(int) if dtype is DType.UINT8 else 0
+        given = given or self._trained(node, roles, dtype, len(scales))
+        if given and not given.is_per_axis and not plan.weight_params.get(node):
+            scales, needed, is_zero = scales[:1], needed.max(keepdims=True), is_zero.all(keepdims=True)
         # Parameters for another type are left over from before the layer was given this one.
         if given and given.dtype is dtype and len(given.scales) == len(scales):
             scales, zero_points = np.array(given.scales), np.array(given.zero_points)

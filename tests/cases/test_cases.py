@@ -12,9 +12,20 @@ import pytest
 import quantizer
 from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, sqnr, subgraphs
 from tests.support.net import unpack
+from tests.support.planning import built
 
 FOLDER = Path(__file__).parent
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/case.json"))
+LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
+IN_FLOAT = {
+    "argmax_coordinates": "MUL FLOOR MUL SUB",
+    "deep_log_softmax": "LOG_SOFTMAX",
+    "detector_head_concat": "CONCATENATION",
+    "exp_box_decode": "ADD EXP MUL",
+    "log_mel_front_end": "MUL RESHAPE RFFT2D RESHAPE FULLY_CONNECTED LOG",
+    "raw_feature_units": "SUB MUL",
+    "wide_softmax": "SOFTMAX",
+}
 
 
 @cache
@@ -48,16 +59,18 @@ def evaluate(content, arrays, resolver):
 
 
 def test_all_cases_are_there():
-    assert len(NAMES) == 16
+    assert len(NAMES) == 25
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_it_meets_its_floors_in_int8(name):
+@pytest.mark.parametrize("effort", ["fast", "default"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "output_units"])
+def test_it_meets_its_floors_with_no_more_float_than_it_needs(name, effort):
     case, arrays = (
         json.loads((FOLDER / name / "case.json").read_text()),
         dict(np.load(FOLDER / name / "eval.npz")),
     )
-    content = quantized(name).to_bytes()
+    result = quantized(name) if effort == "default" else quantized(name, effort=effort)
+    content = result.to_bytes()
 
     def part(outputs, key):
         cut = case.get("slices", {}).get(key)
@@ -74,10 +87,19 @@ def test_it_meets_its_floors_in_int8(name):
             assert sqnr(part(expected, key), part(actual, key)) >= floor
 
     in_float = [operator for graph in subgraphs(content) for operator in graph.reading("float32")]
-    assert in_float == (["CONCATENATION"] if name == "detector_head_concat" else [])
+    assert in_float == IN_FLOAT.get(name, "").split()
+    assert sum(operator in LAYERS for operator in in_float) <= case.get("float_layers", 0)
+    assert not [operator for graph in subgraphs(content) for operator in graph.reading("int16")]
+    assert set(in_float) <= {each.operator for each in result.report.fallbacks}
     before, after = Parsed(original(name)), Parsed(content)
     for side in ("inputs", "outputs"):
         assert [t.name for t in getattr(after, side)] == [t.name for t in getattr(before, side)]
+
+
+def test_argmax_coordinates():
+    arrays = dict(np.load(FOLDER / "argmax_coordinates" / "eval.npz"))
+    outputs = evaluate(quantized("argmax_coordinates").to_bytes(), arrays, XNNPACK)
+    assert all(set(values.ravel()) <= set(range(32)) for values in outputs.values())
 
 
 def test_attention_additive_mask():
@@ -107,6 +129,20 @@ def test_dynamic_length():
     assert parsed("dynamic_length").inputs[0].signature == (1, -1, 4, 2)
     (logits,) = LiteRT(quantized("dynamic_length").to_bytes()).raw([np.zeros((1, 33, 4, 2), np.float32)])
     assert logits.shape == (1, 33, 5)
+
+
+def test_exp_box_decode():
+    (images,) = dict(np.load(FOLDER / "exp_box_decode" / "calib.npz")).values()
+    _, plan = built(original("exp_box_decode"), [[image[None]] for image in images], output_type="int8")
+    (warning,) = plan.warnings
+    assert "small sizes in the output 'main/mul_16'; --output-type float32" in warning
+
+
+def test_fake_quant_graph():
+    graph = parsed("fake_quant_graph")
+    assert graph.names == ["QUANTIZE", "CONV_2D", "CONV_2D", "CONV_2D", "DEQUANTIZE"]
+    trained = [(1 / 255, -128), *[(2 / 255, -128)] * 3]
+    assert [operator.output.params for operator in graph.operators[:4]] == list(map(pytest.approx, trained))
 
 
 def test_float_islands():
@@ -147,6 +183,13 @@ def test_no_signature_fp16_weights():
 def test_nonfinite_calibration():
     (warning,) = quantized("nonfinite_calibration").report.warnings
     assert all(words in warning for words in ("'features'", "sample 7 of", "sample 21 of", "calib.npz"))
+
+
+def test_raw_feature_units():
+    (readings,) = dict(np.load(FOLDER / "raw_feature_units" / "calib.npz")).values()
+    _, plan = built(original("raw_feature_units"), [[row[None]] for row in readings], input_type="int8")
+    (warning,) = plan.warnings
+    assert "columns 0, 1, 2, 3, 4, 5 of the input 'main/readings_0'; --input-type float32" in warning
 
 
 def test_shared_weights_and_bias():

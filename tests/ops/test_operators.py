@@ -158,9 +158,8 @@ def test_int8_is_close_to_float_in_litert(name):
 
     parsed = Parsed(content)
     assert parsed.reading("float32") == []
-    assert parsed.all(name)[-1].version == ROWS[name][0]
-    # The reference SUM is wrong.
-    resolvers = (BUILTIN, XNNPACK) if name in ("SUM", *NEWER) else (REFERENCE, BUILTIN, XNNPACK)
+    assert parsed.all("MEAN" if name == "SUM" else name)[-1].version == ROWS[name][0]
+    resolvers = (BUILTIN, XNNPACK) if name in NEWER else (REFERENCE, BUILTIN, XNNPACK)
     assert worst_sqnr(model, content, samples, resolvers) > FLOORS.get(name, 28)
 
 

@@ -3,7 +3,8 @@
 from functools import partial
 
 import quantizer
-from quantizer._api.building import prepare
+from quantizer._api.building import build, prepare
+from quantizer._api.settings import choose_settings
 from quantizer._calibration import Calibrator, choose_ranges, watched_tensors
 from quantizer._data import Sample
 from quantizer._graph import entry_points
@@ -28,3 +29,9 @@ def calibrated(model, samples, settings=None):
     (entry,) = entry_points(graphs)
     observed = calibrate(graphs, [Sample("", entry, arrays) for arrays in samples], "minmax")
     return graphs, Plan(settings, observed)
+
+
+def built(model, samples, **options):
+    """The file and the plan that the rules alone give. Nothing measures or repairs them."""
+    graphs, plan = calibrated(model, samples, choose_settings(**options))
+    return bytes(build(graphs, plan)), plan

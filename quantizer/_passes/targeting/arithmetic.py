@@ -2,12 +2,10 @@
 
 import math
 
-import numpy as np
-
 from quantizer._graph import Node, Tensor
 from quantizer._ops.integer import Activation
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.legalization import is_square
+from quantizer._passes.legalization import has_inverse, is_square
 from quantizer._passes.targeting.draft import Draft, Rewrite, require
 
 _GELU_REACH = 4.0  # Beyond it, GELU is its input or 0 to within 1e-4.
@@ -38,7 +36,7 @@ def _subtraction(draft: Draft, node: Node) -> None:
 
 def _division(draft: Draft, node: Node) -> None:
     """DIV(x, c)    =>    MUL(x, 1 / c)"""
-    require(is_plain_float(node.input(1)) and np.all(np.abs(node.input(1).value) > 1e-30))
+    require(has_inverse(node.input(1)))
     draft.end("MUL", node.input(0), draft.floats(1 / node.input(1).value), **node.options)
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from quantizer._graph import Buffer, Graph, Model, Node
 from quantizer._numerics import DType
 from quantizer._passes import cleanup, reshapes
 from quantizer._passes.driver import finish_edit, run_passes
 from quantizer._passes.editing import replace_node
+from quantizer._passes.fake_quantization import retype_conversions
 from quantizer._passes.shapes import KnownShapes
 from quantizer._passes.targeting import arithmetic, layers, movement
 from quantizer._passes.targeting.draft import Draft, NotApplicableError
@@ -22,6 +24,8 @@ _IMPOSSIBLE_SHAPES = (ValueError, IndexError, ZeroDivisionError)
 
 def rewrite_for_target(model: Model, target: Target, dtype: DType) -> None:
     """For a simplified float model that is to run in `dtype`."""
+    if dtype is DType.UINT8:
+        run_passes(model, [partial(retype_conversions, dtype=dtype)])
     if sum(_expand_weights(graph, target) + _rewrite(graph, target, dtype) for graph in model.graphs):
         run_passes(model, [reshapes.merge_reshapes, cleanup.remove_dead_code])
         finish_edit(model)
