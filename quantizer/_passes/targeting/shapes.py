@@ -51,9 +51,15 @@ def write_static_shapes(model: Model, target: Target, observe: Observe) -> bool:
         entry.graph
         for entry in entry_points(model)
         if all(-1 not in tensor.dimensions[1:] for tensor in entry.graph.inputs)
-        and _needs_static_shapes(entry.graph, target)
+        and (_needs_static_shapes(entry.graph, target) or _trusts_open_sizes(entry.graph, target))
     ]
     shapes = observe(model) if graphs else {}
+    graphs = [
+        graph
+        for graph in graphs
+        if _needs_static_shapes(graph, target)
+        or any(tensor.shape != shape for tensor, shape in _settled_shapes(graph, shapes))
+    ]
     for graph in graphs:
         settled = {tensor: tensor.shape for tensor in graph.inputs} | dict(_settled_shapes(graph, shapes))
         for tensor, shape in settled.items():
@@ -74,6 +80,11 @@ def _needs_static_shapes(graph: Graph, target: Target) -> bool:
     computes_shapes = any(node.op == "SHAPE" for node in graph.nodes)
     first = int(target.every_operator.shapes != "static")
     return computes_shapes or any(-1 in tensor.dimensions[first:] for tensor in graph.tensors)
+
+
+def _trusts_open_sizes(graph: Graph, target: Target) -> bool:
+    """tflite-micro takes the stored 1 for an open size. That is wrong where rows are moved into the batch."""
+    return target.every_operator.shapes != "any" and any(-1 in tensor.dimensions for tensor in graph.tensors)
 
 
 def _settled_shapes(graph: Graph, shapes: Mapping[Tensor, Shape]) -> Iterator[tuple[Tensor, Shape]]:

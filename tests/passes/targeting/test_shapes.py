@@ -4,7 +4,8 @@ import pytest
 import quantizer
 from quantizer._formats import read_model
 from quantizer._passes.targeting import sized_while_running
-from tests.support.judges import Parsed, worst_sqnr
+from tests.support.judges import Parsed, outputs_of, sqnr, worst_sqnr
+from tests.support.layers import Micro
 from tests.support.net import Net
 
 
@@ -30,6 +31,15 @@ def test_shapes_are_inferred_and_written(target):
     assert [operator.output.shape for operator in parsed.operators] == [(1, 6, 5, 4), (1, 120), (1, 120)]
     assert not any(tensor.signature for tensor in parsed.tensors)
     assert worst_sqnr(content, result, samples) > 28
+
+
+def test_rows_that_move_into_an_open_batch_are_all_computed_in_tflite_micro():
+    net = Net()
+    rows = net.op("RESHAPE", net.input(-1, 4, 6), [-1, 6], shape=(-1, 6))
+    layer = net.op("FULLY_CONNECTED", rows, net.random(3, 6), net.random(3), shape=(-1, 3), keepNumDims=False)
+    content, samples = net.build(net.op("RESHAPE", layer, [-1, 12], shape=(-1, 12))), net.samples()
+    result = quantizer.quantize(content, samples, target="micro", io_type="float32", effort="fast").to_bytes()
+    assert sqnr(outputs_of(content, samples[:1])[0], Micro(result).raw(samples[0])[0].ravel()) > 30
 
 
 def test_batches_of_samples_still_calibrate():
