@@ -7,4 +7,4 @@ class Mark(Enum):
     NO_FOLD = "no-fold"  # A conversion that would blow a compressed constant up to float.
     DEQUANTIZATION = "dequantization"  # A step from stored codes to real values.
     KEEP_PRECISION = "keep-precision"  # A constant that stays in its compressed type.
-    ACCELERATED = "accelerated"  # The target's accelerator runs it, so faults of CPU kernels do not matter.
+    OTHER_KERNEL = "other-kernel"  # A reference kernel gets it wrong, but the target will not run it there.

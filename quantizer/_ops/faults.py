@@ -27,7 +27,7 @@ def kernel_fault(node: Node, dtype: DType) -> str | None:
     if node.op in ("SOFTMAX", "LOG_SOFTMAX"):
         return _softmax_fault(node, dtype)
     if node.op == "SUM" and dtype is DType.INT8:
-        return "LiteRT's reference kernel for an int8 SUM can give noise"
+        return "in int8, its reference kernel gives noise before LiteRT 2.4"
     if node.op == "MEAN" and dtype is DType.INT16 and (reduced_count(node) or 0) > _LONGEST_INT16_MEAN:
         return f"its int16 kernel overflows on more than {_LONGEST_INT16_MEAN:,} values"
     if node.op == "RESIZE_BILINEAR" and dtype is not DType.UINT8 and _reads_past_the_image(node):

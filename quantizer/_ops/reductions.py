@@ -62,7 +62,7 @@ def sum_multiplier(node: Node, count: int) -> Multiplier:
     """From the sum of `count` centred codes to steps of the output of a MEAN or SUM."""
     source, target = code_params(node.input(0), node.output)
     multiplier = Multiplier.of(source.scale / target.scale)
-    if node.op == "SUM":  # As tflite-micro computes it. LiteRT's reference kernel returns a constant.
+    if node.op == "SUM":  # As tflite-micro computes it. LiteRT's reference kernel was wrong before 2.4.
         return multiplier
     mantissa, exponent = map(int, multiplier)
     shift = min(count.bit_length() - 1, 32, 31 + exponent)

@@ -9,6 +9,7 @@ import numpy as np
 from quantizer._graph import Buffer, Graph, Model, Node, ScaleTensors, Tensor, Use
 from quantizer._numerics import DType, QParams, Shape
 from quantizer._ops import definition_of
+from quantizer._ops.faults import kernel_fault
 from quantizer._planning.plan import Choice, Plan
 from quantizer._planning.safe_forms import apply_safe_form
 
@@ -23,6 +24,13 @@ def materialize(model: Model, plan: Plan) -> None:
 
 def _params(choice: Choice | None) -> QParams | None:
     return choice.params if choice else None
+
+
+def _faulty_type(node: Node) -> DType | None:
+    """For a node that came to us quantized, in a form that some kernel gets wrong."""
+    source = node.optional_input(0)
+    has_scales = source and source.is_quantized and node.outputs and node.output.is_quantized
+    return source.dtype if source and has_scales and kernel_fault(node, source.dtype) else None
 
 
 class _Editor:
@@ -60,8 +68,8 @@ class _Editor:
         ]
         self._hand_over_names(originals)
         for node in graph.nodes:
-            if node in plan.types:
-                apply_safe_form(graph, node, plan.types[node], plan.settings.target)
+            if node not in plan.uncounted and (dtype := plan.types.get(node) or _faulty_type(node)):
+                apply_safe_form(graph, node, dtype, plan.settings.target)
 
     def _operand(self, use: Use) -> Tensor | None:
         tensor = use.node.inputs[use.position]

@@ -32,15 +32,18 @@ def apply_safe_form(graph: Graph, node: Node, dtype: DType, target: Target) -> N
     """An accelerator keeps an operator that it would otherwise lose. It has none of the CPU's faults."""
     steps = _steps(node, dtype, target)
     is_placed = target.is_accelerator and not breach_of(target, node)
-    if steps and not (is_placed and any(breach_of(target, step) for step in steps)):
+    broken = {breach.rule for step in steps if target.is_accelerator and (breach := breach_of(target, step))}
+    # NNAPI's delegate would take a MEAN that rescales, and lose precision. Its host gets the SUM right.
+    is_kept = (is_placed and bool(broken or not steps)) or "same_scale" in broken
+    if steps and not is_kept:
         # The node itself becomes the last step, and so keeps its place in the plan and the report.
         *earlier, last = steps
         for step in earlier:
             graph.add(step, before=node)
-        node.op, node.options, node.extras = last.op, last.options, last.extras
+        node.op, node.options, node.extras, node.version = last.op, last.options, last.extras, None
         graph.rewire(node, inputs=last.inputs)
-    elif is_placed and kernel_fault(node, dtype):
-        node.marks.add(Mark.ACCELERATED)
+    elif is_kept and kernel_fault(node, dtype):
+        node.marks.add(Mark.OTHER_KERNEL)
 
 
 def _steps(node: Node, dtype: DType, target: Target) -> list[Node]:
@@ -49,7 +52,8 @@ def _steps(node: Node, dtype: DType, target: Target) -> list[Node]:
     if node.op == "SUM":
         is_right = dtype is DType.INT16 and target.format == "circle"
         return [] if is_right else _sum_as_mean(node)
-    if node.output.params == OPERATORS[node.op].fixed_params(dtype) and not kernel_fault(node, dtype):
+    is_fixed = node.output.params == OPERATORS[node.op].fixed_params(dtype)
+    if node.output.dtype is not dtype or (is_fixed and not kernel_fault(node, dtype)):
         return []
     return _softmax_with_fine_result(node) if node.op == "SOFTMAX" else _log_softmax_by_subtraction(node)
 

@@ -81,7 +81,7 @@ def _refusal(node: Node, dtype: DType, target: Target, plan: Plan) -> str | None
         return next(filter(None, (_kernel_refusal(step, dtype, target) for step in steps)), None)
     if node.op == "SUM" and dtype is not DType.FLOAT32 and target.format == "tflite":
         if node in plan.uncounted:
-            return "LiteRT's reference kernel can give noise, and a MEAN needs a fixed number of terms"
+            return "a quantized SUM is written as a MEAN, which needs a fixed number of terms"
         if dtype is DType.INT16:  # It becomes this and a MUL.
             return _kernel_refusal(node.clone(op="MEAN"), dtype, target)
     key = node, dtype, target.is_accelerator

@@ -66,7 +66,7 @@ def _check_node(node: Node, is_circle: bool) -> Iterator[str]:
     elif definition.constraint:
         if not has_fine_result(node):
             yield from _check_operator(node, definition, is_circle)
-        if not is_circle and Mark.ACCELERATED not in node.marks:
+        if not is_circle and Mark.OTHER_KERNEL not in node.marks:
             yield from _check_kernel(node, definition)
     elif not is_circle and node.op in _BROKEN_KERNELS and node.output.is_quantized:
         yield _BROKEN_KERNELS[node.op]

@@ -137,6 +137,18 @@ def test_a_sum_stays_on_the_npu_and_is_right_in_onert(tmp_path):
     assert sqnr(outputs_of(model, samples[:1])[0], theirs.ravel()) > 30
 
 
+def test_nnapi_is_given_no_mean_that_rescales():
+    content, _ = built(*summing([1, 2], shape=(1, 9, 7, 4)), target="nnapi-30", fallback="none")
+    assert "MEAN" not in Parsed(content).names
+
+
+def test_the_parts_that_came_quantized_are_mended_too():
+    net = Net()
+    logits = net.op("QUANTIZE", net.dense(net.input(1, 16), 600), dtype="int8", q=(0.04, 0))
+    content, plan = built(net.build(net.softmax(logits, q=(1 / 256, -128))), net.samples())
+    assert Parsed(content).names[-2:] == ["SOFTMAX", "QUANTIZE"] and not plan.warnings
+
+
 def test_a_sum_over_an_open_axis_is_float_or_refused():
     net = Net()
     model = net.build(net.op("SUM", net.input(1, -1, 4), [1], keepDims=False))
