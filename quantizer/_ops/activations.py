@@ -23,20 +23,15 @@ from quantizer._ops.integer import (
     centred,
     code_bounds,
     code_params,
-    scale_precision,
     tabulated,
     to_codes,
 )
 
 
-def _ratio(node: Node, numerator: float, denominator: float) -> Multiplier:
-    return Multiplier.of(scale_precision(node)(numerator) / denominator)
-
-
 def _clamp(bounds: Range, params_of: Callable[..., list[QParams]] = code_params) -> Kernel:
     def on_codes(node: Node) -> Compute:
         source, target = params_of(node.input(0), node.output)
-        multiplier, limits = _ratio(node, source.scale, target.scale), code_bounds(target, bounds)
+        multiplier, limits = Multiplier.of(source.scale / target.scale), code_bounds(target, bounds)
         return tabulated(
             lambda codes: to_codes(multiplier.apply(centred(codes, source)), target, limits), source
         )
@@ -50,8 +45,8 @@ def _float_leaky_relu(node: Node) -> Compute:
 
 def _leaky_relu(node: Node) -> Compute:
     source, target = code_params(node.input(0), node.output)
-    positive = _ratio(node, source.scale, target.scale)
-    negative = _ratio(node, source.scale * node.options.get("alpha", 0.0), target.scale)
+    positive = Multiplier.of(source.scale / target.scale)
+    negative = Multiplier.of(source.scale * node.options.get("alpha", 0.0) / target.scale)
 
     def compute(codes: Array) -> Array:
         x = centred(codes, source)
@@ -62,7 +57,7 @@ def _leaky_relu(node: Node) -> Compute:
 
 def _absolute(node: Node) -> Compute:
     source, target = code_params(node.input(0), node.output)
-    multiplier = _ratio(node, source.scale, target.scale)
+    multiplier = Multiplier.of(source.scale / target.scale)
     return tabulated(lambda codes: to_codes(multiplier.apply(np.abs(centred(codes, source))), target), source)
 
 
@@ -70,8 +65,8 @@ def _hard_swish(node: Node) -> Compute:
     """x * relu6(x + 3) / 6, in the reference kernel's 16-bit fixed point."""
     source, target = byte_params(node.input(0), node.output)
     to_output, to_gate = (
-        _ratio(node, source.scale / 128, target.scale),
-        _ratio(node, source.scale / 128, 3 / 32768),
+        Multiplier.of(source.scale / 128 / target.scale),
+        Multiplier.of(source.scale / 128 / (3 / 32768)),
     )
     if to_output.exponent > 0:
         raise UnsupportedError("its output scale is too fine for its input")

@@ -26,7 +26,6 @@ from quantizer._ops.integer import (
     follows_micro,
     output_bounds,
     power_of_two,
-    scale_precision,
     to_codes,
 )
 
@@ -97,12 +96,12 @@ def product_multiplier(node: Node) -> Multiplier:
     """For MUL, and for the negative side of PRELU."""
     params_of = code_params if node.op == "MUL" else byte_params
     left, right, target = params_of(node.input(0), node.input(1), node.output)
-    return Multiplier.of(scale_precision(node)(left.scale) * right.scale / target.scale)
+    return Multiplier.of(left.scale * right.scale / target.scale)
 
 
 def identity_multiplier(node: Node) -> Multiplier:
     """For the positive side of PRELU."""
-    return Multiplier.of(scale_precision(node)(node.input(0).params.scale) / node.output.params.scale)
+    return Multiplier.of(node.input(0).params.scale / node.output.params.scale)
 
 
 def _multiply(node: Node) -> Compute:

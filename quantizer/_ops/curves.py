@@ -26,7 +26,6 @@ from quantizer._ops.integer import (
     code_params,
     follows_micro,
     power_of_two,
-    scale_precision,
     tabulated,
     to_codes,
 )
@@ -158,7 +157,7 @@ def _rsqrt(node: Node) -> Compute:
     if source.dtype is DType.INT16 and not follows_micro(node):
         return _sampled(node, _on_positives(lambda x: 1 / np.sqrt(x), target.span.high))
     fraction_bits = 20
-    multiplier = Multiplier.of(1 / float(np.sqrt(scale_precision(node)(source.scale)) * target.scale))
+    multiplier = Multiplier.of(1 / float(np.sqrt(source.scale) * target.scale))
 
     def compute(codes: Array) -> Array:
         x = centred(codes, source)

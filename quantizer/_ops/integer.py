@@ -3,14 +3,11 @@
 import math
 from collections.abc import Callable
 from enum import IntEnum
-from functools import cache
 
-import ai_edge_litert
 import numpy as np
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array, DType, QParams, Range
-from quantizer._numerics.tables import Precision
 from quantizer._ops.definition import Compute, UnsupportedError
 
 FUSED_TANH = 4
@@ -89,18 +86,6 @@ def code_bounds(params: QParams, bounds: Range) -> tuple[int, int]:
 
 def follows_micro(node: Node) -> bool:
     return node.rounding == "micro"
-
-
-def scale_precision(node: Node) -> Precision:
-    """The type in which a kernel combines scales, for the kernels in which that varies."""
-    return np.float64 if follows_micro(node) else _litert_precision()
-
-
-@cache
-def _litert_precision() -> Precision:
-    """LiteRT 2.4 began to combine scales in float64 in every kernel. We follow the installed release."""
-    release = tuple(map(int, ai_edge_litert.__version__.split(".")[:2]))
-    return np.float64 if release >= (2, 4) else np.float32
 
 
 def power_of_two(scale: float) -> int | None:

@@ -10,7 +10,7 @@ from quantizer._numerics import fixed_point as fixed
 from quantizer._ops.curves import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL, exp_rounded_once, require_fixed_output
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, same_shape
 from quantizer._ops.floating import by_type
-from quantizer._ops.integer import byte_params, centred, code_params, follows_micro, scale_precision, to_codes
+from quantizer._ops.integer import byte_params, centred, code_params, follows_micro, to_codes
 
 SUM_INTEGER_BITS = 12
 # The reference kernels abort on scales near 2**-26. At this one, all the logits are equal anyway.
@@ -74,7 +74,7 @@ class Int16Softmax:
         (lowest, highest), steps = DType.INT16.limits, 2**16 - 1
         precision = np.float32 if follows_micro(node) else np.float64
         return cls(
-            fixed.Multiplier.of(float(scale_precision(node)(source.scale) * _beta(node)) / (10 / steps)),
+            fixed.Multiplier.of(source.scale * _beta(node) / (10 / steps)),
             tables.segment_table(exp_rounded_once, 10 / steps, highest, 2 / steps, precision),
             tables.segment_table(lambda x: 1 / (1 + x), 1 / steps, lowest, 2 / steps, precision),
         )

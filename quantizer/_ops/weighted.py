@@ -29,7 +29,6 @@ from quantizer._ops.integer import (
     code_params,
     follows_micro,
     output_bounds,
-    scale_precision,
     to_codes,
 )
 from quantizer._ops.window import Window
@@ -106,8 +105,6 @@ class Layer:
         if (node.op == "FULLY_CONNECTED" and not follows_micro(node)) or weights.dtype is DType.INT16:
             rescaling = Rescaling.FLOAT64
         grains = source.scale * scales
-        if source.dtype is DType.UINT8 and not is_per_axis:
-            grains = grains.astype(scale_precision(node)).astype(np.float64)
         factors = np.broadcast_to(grains / target.scale, channels)
         zeros = np.broadcast_to(np.int8(0), weights.shape), np.zeros(channels, sum_type.numpy)
         return cls(source, target, *zeros, factors, output_bounds(node), rescaling)
@@ -188,7 +185,7 @@ def _layer_kernel(sums_of: Callable[..., Array], roles: Weights, rank: int, data
 def matmul_factor(node: Node) -> tuple[float, Rescaling]:
     left, right, target = code_params(node.input(0), node.input(1), node.output)
     rescaling = Rescaling.REDUCED if target.dtype is DType.INT16 else Rescaling.DOUBLE
-    return float(scale_precision(node)(left.scale) * right.scale) / target.scale, rescaling
+    return left.scale * right.scale / target.scale, rescaling
 
 
 def _integer_matmul(node: Node) -> Compute:
