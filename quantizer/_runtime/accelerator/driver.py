@@ -3,10 +3,7 @@
 DriverModel -finish-> Compilation -finish-> Execution: set_input, set_output ... compute -> output
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from quantizer._errors import ModelError
 from quantizer._graph import Graph
@@ -17,25 +14,19 @@ from quantizer._runtime.accelerator.results import DriverError, ResultCode, requ
 from quantizer._runtime.partition import Step
 from quantizer._targets import Breach, Target, breach_of
 
-Stage = Literal["compilation", "execution"]
 _BAD_DATA, _BAD_STATE = ResultCode.BAD_DATA, ResultCode.BAD_STATE
 
 
 class Device:
-    """Its capabilities are a target's profile. `faults` makes every call of a stage fail, for tests."""
+    """Its capabilities are a target's profile."""
 
-    def __init__(self, target: Target, faults: Mapping[Stage, ResultCode] | None = None) -> None:
+    def __init__(self, target: Target) -> None:
         self.capabilities = target
-        self.faults = dict(faults or {})
 
     def supported_operations(self, model: DriverModel) -> list[Breach | None]:
         """For each operation, None if the device runs it."""
         require(model.is_finished, _BAD_STATE, "the model is not finished")
         return [breach_of(self.capabilities, node) for node in model.as_graph().nodes]
-
-    def enter(self, stage: Stage) -> None:
-        if stage in self.faults:
-            raise DriverError(self.faults[stage], f"the driver's {stage} failed")
 
 
 class Compilation:
@@ -51,7 +42,6 @@ class Compilation:
     def finish(self) -> None:
         require(not self._is_finished, _BAD_STATE, "the compilation is finished")
         self._is_finished = True  # As in NNAPI, one that failed cannot be tried again.
-        self.device.enter("compilation")
         breach = next(filter(None, self.device.supported_operations(self.model)), None)
         require(not breach, _BAD_DATA, f"the device does not run every operation: {breach}")
         graph = self.model.as_graph()
@@ -64,22 +54,16 @@ class Compilation:
 
 
 class Execution:
-    """One inference, or several if it is made reusable."""
+    """One inference."""
 
     def __init__(self, compilation: Compilation) -> None:
         if compilation.program is None:
             raise DriverError(_BAD_STATE, "the compilation has not been finished with success")
-        self._device, self._model, self._program = compilation.device, compilation.model, compilation.program
+        self._model, self._program = compilation.model, compilation.program
         self._inputs: dict[int, Array] = {}
-        self._buffers: dict[int, Array | None] = {}
+        self._wanted: set[int] = set()
         self._outputs: Sequence[Array] | None = None
-        self._has_started = self._is_reusable = False
-
-    def set_reusable(self) -> None:
-        self._check_preparing()
-        is_offered = self._device.capabilities.reusable_executions
-        require(is_offered, _BAD_DATA, "the device has no reusable executions")
-        self._is_reusable = True
+        self._has_started = False
 
     def set_input(self, position: int, value: Array | None) -> None:
         """The array is read when the execution computes, and not copied."""
@@ -93,30 +77,21 @@ class Execution:
             raise DriverError(_BAD_DATA, f"input {position} takes {wanted}, not {given}")
         self._inputs[position] = value
 
-    def set_output(self, position: int, buffer: Array | None = None) -> None:
-        """Asks for a result. It is also written to `buffer`, from its start."""
+    def set_output(self, position: int) -> None:
+        """Asks for a result."""
         self._check_preparing()
         require(0 <= position < len(self._model.outputs), _BAD_DATA, f"there is no output {position}")
-        dtype = self._model.operands[self._model.outputs[position]].dtype
-        require(buffer is None or buffer.dtype == dtype.numpy, _BAD_DATA, f"output {position} takes {dtype}")
-        self._buffers[position] = buffer
+        self._wanted.add(position)
 
     def compute(self) -> None:
-        require(self._is_reusable or not self._has_started, _BAD_STATE, "the execution has already run")
+        require(not self._has_started, _BAD_STATE, "the execution has already run")
         require(len(self._inputs) == len(self._model.inputs), _BAD_DATA, "an input is not set")
-        require(len(self._buffers) == len(self._model.outputs), _BAD_DATA, "an output is not set")
-        self._has_started, self._outputs = True, None
-        self._device.enter("execution")
+        require(len(self._wanted) == len(self._model.outputs), _BAD_DATA, "an output is not set")
+        self._has_started = True
         try:
             self._outputs = self._program([self._inputs[at] for at in range(len(self._inputs))])
         except ModelError as error:
             raise DriverError(ResultCode.OP_FAILED, str(error)) from error
-        for position, buffer in self._buffers.items():
-            if buffer is not None:
-                result = self._outputs[position]
-                cause = f"output {position} has {result.size} elements, and its buffer {buffer.size}"
-                require(result.size <= buffer.size, ResultCode.OUTPUT_INSUFFICIENT_SIZE, cause)
-                buffer.flat[: result.size] = np.ravel(result)
 
     def output(self, position: int) -> Array:
         if self._outputs is None:

@@ -3,8 +3,8 @@ import pytest
 
 import quantizer
 from quantizer._api.simulation import simulate
-from quantizer._runtime.accelerator import Device
-from quantizer._runtime.accelerator.results import ResultCode
+from quantizer._runtime.accelerator.driver import Compilation, Execution
+from quantizer._runtime.accelerator.results import DriverError, ResultCode
 from quantizer._targets import BUILT_IN, load_target
 from tests.support.judges import REFERENCE, LiteRT
 from tests.support.net import RELU, Net
@@ -138,10 +138,15 @@ def test_reordering_keeps_reads_and_writes_of_a_variable_in_turn():
 @pytest.mark.parametrize(
     ("stage", "code"), [("compilation", ResultCode.OUT_OF_MEMORY), ("execution", ResultCode.DEAD_OBJECT)]
 )
-def test_a_driver_failure_falls_back_and_is_reported(stage, code):
+def test_a_driver_failure_falls_back_and_is_reported(stage, code, monkeypatch):
+    def fail(self):
+        raise DriverError(code, f"the driver's {stage} failed")
+
+    monkeypatch.setattr(
+        *{"compilation": (Compilation, "finish"), "execution": (Execution, "compute")}[stage], fail
+    )
     content = chain("aaca")
-    inputs, device = codes(content), Device(load_target("nnapi-30"), {stage: code})
-    runtime = quantizer.Runtime(content, device)
+    inputs, runtime = codes(content), quantizer.Runtime(content, "nnapi-30")
     assert ("accelerator" in [each.backend for each in runtime.placements]) == (stage == "execution")
 
     assert results(runtime, inputs) == [LiteRT(content).raw(each)[0].tolist() for each in inputs]

@@ -15,7 +15,7 @@ from quantizer._runtime.litert import LiteRTBackend
 from quantizer._runtime.reference import ReferenceBackend
 from quantizer._targets import load_target
 
-UNEXPECTED_NULL, BAD_DATA, OP_FAILED, BAD_STATE, OUTPUT_INSUFFICIENT_SIZE = 3, 4, 5, 6, 8
+UNEXPECTED_NULL, BAD_DATA, OP_FAILED, BAD_STATE = 3, 4, 5, 6
 CODES = OperandType(DType.UINT8, (3,), QParams.of(DType.UINT8, 0.5, 10))
 X = np.array([10, 20, 250], np.uint8)
 
@@ -47,12 +47,12 @@ def finished(op="ADD"):
     return model
 
 
-def device(level=30, **faults):
-    return Device(load_target(f"nnapi-{level}"), faults)
+def device(level=30):
+    return Device(load_target(f"nnapi-{level}"))
 
 
-def prepared(level=30):
-    compilation = Compilation(device(level), finished(), kernels)
+def prepared():
+    compilation = Compilation(device(), finished(), kernels)
     compilation.finish()
     execution = Execution(compilation)
     execution.set_input(0, X)
@@ -61,11 +61,9 @@ def prepared(level=30):
 
 
 def test_it_computes_from_its_own_model():
-    execution, buffer = prepared(), np.zeros(4, np.uint8)
-    execution.set_output(0, buffer)
+    execution = prepared()
     execution.compute()
     assert execution.output(0).tolist() == [11, 22, 255]
-    assert buffer.tolist() == [11, 22, 255, 0]
 
 
 def test_the_supported_operations_follow_the_level():
@@ -139,8 +137,7 @@ def test_each_step_needs_the_one_before_it():
         (BAD_DATA, lambda execution: execution.set_input(1, X)),
         (BAD_DATA, lambda execution: execution.set_input(0, X[:2])),
         (BAD_DATA, lambda execution: execution.set_input(0, X.view(np.int8))),
-        (BAD_DATA, lambda execution: execution.set_output(0, np.zeros(3))),
-        (OUTPUT_INSUFFICIENT_SIZE, lambda execution: execution.set_output(0, np.zeros(2, np.uint8))),
+        (BAD_DATA, lambda execution: execution.set_output(1)),
     ],
 )
 def test_a_misused_execution_says_how(code, misuse):
@@ -150,19 +147,9 @@ def test_a_misused_execution_says_how(code, misuse):
         execution.compute()
 
 
-def test_an_execution_runs_once_before_level_31():
-    once = prepared(30)
-    with fails_with(BAD_DATA):
-        once.set_reusable()
+def test_an_execution_runs_once():
+    once = prepared()
     once.compute()
     for again in (once.compute, lambda: once.set_input(0, X)):
         with fails_with(BAD_STATE):
             again()
-
-    often, values = prepared(31), X.copy()
-    often.set_input(0, values)
-    often.set_reusable()
-    often.compute()
-    values[:] = 10
-    often.compute()
-    assert often.output(0).tolist() == [11, 12, 30]
