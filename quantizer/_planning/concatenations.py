@@ -24,7 +24,7 @@ def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) 
             or not _narrow_parts(node, plan, _COARSE)
         ):
             continue
-        region = _movers_from(node, plan)
+        region = with_movers(node, plan)
         tensors = [tensor for member in region for tensor in member.outputs]
         readers = [reader for tensor in tensors for reader in tensor.consumers]
         # If only int8 arithmetic reads the whole, the one scale would just come a step later.
@@ -63,9 +63,10 @@ def _narrow_parts(node: Node, plan: Plan, steps: int) -> list[str]:
     return parts
 
 
-def _movers_from(join: Node, plan: Plan) -> list[Node]:
-    region = {join: None}
-    pending: list[Tensor] = list(join.outputs)
+def with_movers(start: Node, plan: Plan) -> list[Node]:
+    """A node, and the operators that only move its result on."""
+    region = {start: None}
+    pending: list[Tensor] = list(start.outputs)
     while pending:
         for reader in pending.pop().consumers:
             if reader.op in MOVEMENT and reader in plan.types and reader not in region:

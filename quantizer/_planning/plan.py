@@ -61,6 +61,7 @@ class Plan:
     passages: dict[Passage, DType] = field(default_factory=dict)
 
     # Parameters.
+    results: set[Tensor] = field(default_factory=set)  # The outputs of all graphs.
     stored: dict[Tensor, Choice] = field(default_factory=dict)
     reads: dict[Use, Choice] = field(default_factory=dict)
     dequantized: set[Use] = field(default_factory=set)  # Reads of weights that go through a DEQUANTIZE.
@@ -181,9 +182,9 @@ def dequantized_from(tensor: Tensor, dtype: DType) -> QParams | None:
     return per_tensor(node.input(0), dtype) if node and node.op == "DEQUANTIZE" else None
 
 
-def quantized_to(tensor: Tensor, dtype: DType) -> QParams | None:
+def quantized_to(tensor: Tensor, dtype: DType, plan: Plan) -> QParams | None:
     """The parameters that the model gives a float tensor before anything else reads it."""
-    readers = tensor.consumers
+    readers = [] if tensor in plan.results else tensor.consumers
     return per_tensor(readers[0].output, dtype) if len(readers) == 1 and readers[0].op == "QUANTIZE" else None
 
 

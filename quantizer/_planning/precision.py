@@ -18,7 +18,7 @@ from quantizer._passes.sensitivity import (
     misfit_of_fixed_range,
 )
 from quantizer._passes.shapes import KnownShapes
-from quantizer._planning.concatenations import find_uneven_joins
+from quantizer._planning.concatenations import find_uneven_joins, with_movers
 from quantizer._planning.passages import Ends
 from quantizer._planning.plan import RECIPE, Plan
 from quantizer._planning.raw_units import RAW_UNITS, find_raw_units, may_scale_in_float
@@ -53,7 +53,7 @@ def choose_precision(model: Model, plan: Plan) -> None:
             _assign(node, *_first_choice(node, plan), plan)
         extremes = {tensor: seen.extremes for tensor, seen in plan.observed.items()}
         sensitive = find_sensitive(model, extremes)
-        sensitive |= {node: why for node in nodes if (why := misfit_of_fixed_range(node, plan.observed))}
+        sensitive |= _misfit_softmaxes(nodes, plan)
         sensitive |= find_raw_units(model, plan)
         raised = {node for node, (dtype, _) in requests.items() if dtype.bits > 8}
         sensitive = find_uneven_joins(model, plan, raised | (sensitive.keys() - requests)) | sensitive
@@ -86,6 +86,16 @@ def _uncounted_sums(model: Model) -> set[Node]:
             shapes = KnownShapes(graph)
             uncounted |= {n for n in sums if shapes.dimensions(n.input(0)) is None or not reduced_count(n)}
     return uncounted
+
+
+def _misfit_softmaxes(nodes: list[Node], plan: Plan) -> dict[Node, str]:
+    """A RESHAPE behind one would round its result again."""
+    reasons: dict[Node, str] = {}
+    for node in nodes:
+        if reason := misfit_of_fixed_range(node, plan.observed):
+            can_rise = any(dtype.bits > 8 for dtype in precisions_for(node, plan))
+            reasons |= dict.fromkeys(with_movers(node, plan) if can_rise else [node], reason)
+    return reasons
 
 
 def _assign(node: Node, dtype: DType, reason: str | None, plan: Plan) -> None:

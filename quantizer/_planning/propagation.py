@@ -74,7 +74,7 @@ def dictated_params(node: Node, plan: Plan) -> QParams | None:
         return fixed
     if pinned := plan.pinned(node.output, dtype):
         return pinned.params
-    return None if node.output in plan.min_scales else quantized_to(node.output, dtype)
+    return None if node.output in plan.min_scales else quantized_to(node.output, dtype, plan)
 
 
 def _pads_with_fill(node: Node) -> bool:
@@ -133,7 +133,7 @@ class _BackwardWalk:
         definition = terms_of(node, self._plan)
         if definition.mixes_values or definition.needs_zero_offset or len(node.outputs) > 1:
             return None
-        return quantized_to(node.output, self._plan.types[node])
+        return quantized_to(node.output, self._plan.types[node], self._plan)
 
     def _fixed_params(self, tensor: Tensor, dtype: DType) -> QParams | None:
         pinned = self._plan.pinned(tensor, dtype)

@@ -29,6 +29,7 @@ _MAX_ROUNDS = 50
 def solve(model: Model, plan: Plan) -> None:
     """Never edits the model. To solve again, start from `plan.fresh()`."""
     plan.notes_before_solving = len(plan.repairs), len(plan.warnings)
+    plan.results = {tensor for graph in model.graphs for tensor in graph.outputs}
     choose_precision(model, plan)
     weights = WeightPlanner(plan)
     for _ in range(_MAX_ROUNDS):
@@ -127,8 +128,7 @@ def _choose_interface(graph: Graph, plan: Plan) -> None:
         if pinned := plan.pinned(tensor, dtype):
             return pinned
         for own in (DType.INT8, DType.UINT8) if dtype.bits == 8 else (dtype,):
-            is_input = tensor.producer is None and tensor not in graph.outputs
-            if held := quantized_to(tensor, own) if is_input else dequantized_from(tensor, own):
+            if held := dequantized_from(tensor, own) or quantized_to(tensor, own, plan):
                 return Choice(held.as_type(dtype), "the model quantizes it so")
         reads = {choice.params if (choice := plan.reads.get(use)) else None for use in tensor.uses}
         # An input can take the parameters that all of its readers want.

@@ -102,6 +102,14 @@ def test_a_narrow_range_is_taken_though_litert_refuses_it():
     assert sqnr((inputs @ rounded.T / 50).ravel(), outputs_of(content, samples)[0]) > 40
 
 
+def test_an_output_in_front_of_a_fake_quantization_is_not_clipped():
+    net = Net()
+    layer = net.dense(net.input(1, 8), 6)
+    moved = net.op("RESHAPE", net.dense(layer, 6), [2, 3])
+    model = net.build(moved, fake(net, moved, -0.3, 0.3))
+    assert worst_sqnr(model, built(model, net.samples())[0], net.samples()) > 28
+
+
 def test_weights_trained_with_an_offset_are_quantized_anew():
     net = Net()
     model = net.build(net.op("FULLY_CONNECTED", net.input(1, 8), fake(net, net.random(4, 8), -0.5, 2), None))

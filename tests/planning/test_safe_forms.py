@@ -84,6 +84,12 @@ def test_a_flat_softmax_escapes_the_steps_of_1_in_256(classes):
         assert worst_sqnr(model, content, samples, EVERY_KERNEL) > 28
 
 
+def test_a_reshape_does_not_round_a_flat_softmax_again():
+    net = Net()
+    model = net.build(net.op("RESHAPE", net.softmax(net.dense(net.input(1, 16), 3000)), [3000]))
+    assert Parsed(built(model, net.samples())[0]).names[-2:] == ["SOFTMAX", "RESHAPE"]
+
+
 @pytest.mark.parametrize("options", [{}, {"fallback": "none"}, {"target": "micro", "fallback": "none"}])
 def test_a_deep_log_softmax_is_not_cut_off(options):
     model, samples = classifier(40, "LOG_SOFTMAX", scale=20)
