@@ -53,6 +53,22 @@ def test_tflite_micro_and_our_runtime_agree_on_a_wide_softmax(target):
         assert not compile_with_vela(content).on_cpu
 
 
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_our_runtime_computes_a_long_attention_as_the_reference_kernels_do(device):
+    net = Net()
+    x = net.dense(net.input(1, 520, 8), 8)
+    weights = net.softmax(net.op("BATCH_MATMUL", x, x, adjY=True))
+    content, _ = built(
+        net.build(net.op("BATCH_MATMUL", weights, x, adjY=False)), net.samples(2), io_type="int8"
+    )
+    assert Parsed(content).one("SOFTMAX").output.type == "int16"
+    judge, runtime = LiteRT(content, REFERENCE), quantizer.Runtime(content, device, strict=True)
+    assert len({placement.backend for placement in runtime.placements}) == 1
+    for (values,) in net.samples(2):
+        codes = judge.encoded(0, values)
+        np.testing.assert_array_equal(*runtime.run(codes).values(), *judge.raw([codes]))
+
+
 @pytest.mark.parametrize("target", ["edgetpu", "nnapi-30"])
 def test_an_accelerator_keeps_its_own_wide_softmax(target):
     content, plan = built(*classifier(1001), target=target)

@@ -10,6 +10,7 @@ from quantizer._ops.arithmetic import COMPARISONS
 from quantizer._ops.conversions import CODE_TYPES
 from quantizer._ops.integer import fused_activation
 from quantizer._ops.layout import RESHAPES
+from quantizer._ops.softmax import has_fine_result
 from quantizer._passes.families import BINARY, MOVEMENT, UNARY
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.reference import blamed_on, numpy_kernel
@@ -99,7 +100,7 @@ def _check(node: Node, kind: Kind) -> None:
         _require(len(node.inputs) == count and len(node.outputs) == 1, "it has the wrong number of operands")
         _require(_has_elementwise_kernel(node, types), no_kernel)
         return
-    _require(len(types) == 1, no_kernel)
+    _require(len(types) == 1 or has_fine_result(node), no_kernel)
     if kind is Kind.LOOKUP:
         _require(others[0].dtype in (DType.INT32, DType.INT64), "its indices are not int32 or int64")
         _require(not node.options.get("batch_dims"), "it has batch dimensions")

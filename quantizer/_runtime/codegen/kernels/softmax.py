@@ -8,7 +8,7 @@ from quantizer._graph import Node
 from quantizer._numerics import DType
 from quantizer._numerics import fixed_point as fixed
 from quantizer._ops.softmax import SUM_INTEGER_BITS, Int16Softmax, exp_table
-from quantizer._runtime.codegen.ir import F32, F64, I8, I16, I32, I64, Emitter, Pointer, Value
+from quantizer._runtime.codegen.ir import F32, F64, I16, I32, I64, Emitter, Pointer, Value
 from quantizer._runtime.codegen.kernels.floats import exp_of_negative
 from quantizer._runtime.codegen.kernels.reductions import across_lanes, padded, row_width
 from quantizer._runtime.codegen.kernels.rescale import LANES, Rescale
@@ -16,7 +16,7 @@ from quantizer._runtime.codegen.kernels.rescale import LANES, Rescale
 
 def softmax_row(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
     kernels = {DType.FLOAT32: _on_floats, DType.INT8: _on_int8, DType.INT16: _on_int16}
-    kernels[node.output.dtype](emit, node, source, target, length)
+    kernels[node.input(0).dtype](emit, node, source, target, length)
 
 
 def _largest(emit: Emitter, source: Pointer, length: int, lowest: float) -> Value:
@@ -52,7 +52,8 @@ def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length
 
     bits = _bit_length(total.value)
     reciprocal = _one_over_one_plus(((total.value << (62 - bits)) >> 30) - 2**31).to(I32)
-    shift = bits - (32 - SUM_INTEGER_BITS) + (31 - 8)
+    shift = bits - (32 - SUM_INTEGER_BITS) + (31 - node.output.dtype.bits)
+    lowest, highest = node.output.dtype.limits
     for start, lanes in emit.chunks(length, LANES):
         left, right = (
             each.to(I64, unsigned=True) for each in ((exps + start).load(lanes), reciprocal.splat(lanes))
@@ -60,7 +61,7 @@ def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length
         steps = _rounding_shift_right((left * right + 2**30).shift_right_unsigned(31), shift.splat(lanes)).to(
             I32
         )
-        (target + start).store((steps.minimum(255) - 128).to(I8))
+        (target + start).store((steps + lowest).minimum(highest).to(target.element))
 
 
 def _on_int16(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
