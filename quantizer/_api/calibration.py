@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 
 from quantizer import _graph
 from quantizer._api.data import with_progress
+from quantizer._api.merging import Part, check_normalizations, extent_of
+from quantizer._api.normalization import record_in
 from quantizer._api.observing import merge_observers, observe, why_serial
 from quantizer._api.saved import Saved
 from quantizer._api.workers import Workers
 from quantizer._calibration import Observer, choose_ranges, observer_for, watched_tensors
 from quantizer._data import DataOptions, Sample, SampleStream, is_remark
+from quantizer._data.conventions import Convention, conventions_in
 from quantizer._evaluation import SampleKeeper
 from quantizer._numerics.statistics import Observed
 from quantizer._runtime.control import has_state
@@ -54,6 +57,8 @@ def calibration_for(
     if len(parts := [part for each in data.samples for part in each.cut_for([graphs])]) > len(data.samples):
         keeper = SampleKeeper.restored(parts, data.seen, in_order=has_state(graphs), limit=keep)
         data = replace(data, samples=keeper.samples)
+    if worked_out := conventions_in(data.normalization):
+        record_in(graphs, worked_out[0])
     if saved and not data.samples:
         data.warnings.append(
             "the statistics hold no samples, so the accuracy methods and the final check could not run"
@@ -66,6 +71,12 @@ def calibration_for(
             if each.summary.lacks_samples(keep)
         )
     return Calibration(observed=choose_ranges(graphs, observers[0], methods) if forms else {}, **vars(data))
+
+
+def earlier_conventions(saved: Sequence[Saved], stream: SampleStream | None = None) -> list[Convention]:
+    """Those that were worked out for the calibration data, best first. Further data is read alike."""
+    lines = [line for each in saved for line in each.summary.normalization]
+    return conventions_in([*lines, *(stream.settled() if stream else ())])
 
 
 def unused_data_options(reading: DataOptions) -> list[str]:
@@ -94,12 +105,12 @@ def gather(
     totals = [[observer_for(method) for method in own] for own in forms.values()]
     in_order = has_state(model)
     keeper = SampleKeeper(in_order=in_order, limit=keep)
-    ignored_files, normalization, warnings = 0, [], []
+    ignored_files, repeats, parts, warnings = 0, 0, [], []
     for each in saved:
         merge_observers(totals, [each.observers(form, methods) for form, methods in forms.items()])
         keeper.merge(SampleKeeper.restored(each.samples, each.summary.seen, in_order=in_order, limit=keep))
         ignored_files += each.summary.ignored_files
-        normalization.append(each.summary.normalization)
+        parts.append(Part(each.origin, each.summary.normalization, extent_of(each.samples)))
         # What was said of a part, such as that it has too few samples, may not hold of the whole.
         prefix = f"{each.origin}: " if len(saved) + (stream is not None) > 1 else ""
         warnings += [*(prefix + warning for warning in each.summary.warnings), *each.warnings]
@@ -107,13 +118,12 @@ def gather(
         with closing(with_progress(stream, "Calibrating", shown=progress)) as feed:
             merge_observers(totals, observe(forms, keeper.watch(feed), workers))
         ignored_files += stream.ignored_files
-        normalization.append(stream.preparation)
+        parts.append(Part("the data", stream.preparation, stream.extent))
+        repeats = stream.repeats
         warnings += stream.warnings()
         if workers.are_asked_for and (reason := why_serial(forms)):
             warnings.append(f"calibration ran in one thread, since {reason}")
-    if len({tuple(line for line in lines if not is_remark(line)) for lines in normalization}) > 1:
-        warnings.append("the merged samples were normalized in different ways: check that this is meant")
-    used = sorted(
-        {line for lines in normalization for line in lines}, key=lambda line: (is_remark(line), line)
-    )
-    return totals, SeenData(keeper.samples, keeper.seen, ignored_files, used, list(dict.fromkeys(warnings)))
+    warnings += check_normalizations(parts)
+    used = sorted({line for part in parts for line in part.lines}, key=lambda line: (is_remark(line), line))
+    seen = keeper.seen - repeats
+    return totals, SeenData(keeper.samples, seen, ignored_files, used, list(dict.fromkeys(warnings)))

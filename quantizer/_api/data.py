@@ -1,13 +1,16 @@
 """Opening a source of samples for a model."""
 
+import math
 import sys
 from collections.abc import Generator, Sequence
 from functools import partial
 from typing import Any
 
 from quantizer._api.batch_axis import keeps_rows_apart
+from quantizer._api.normalization import choose_normalization
 from quantizer._api.status import Log
 from quantizer._data import DataOptions, Normalizer, Sample, SampleStream
+from quantizer._data.conventions import Convention
 from quantizer._formats import input_normalizations, input_sample_rate
 from quantizer._formats.archive import class_names
 from quantizer._graph import EntryPoint, Model, entry_points
@@ -22,15 +25,22 @@ def open_samples(
     entries: Sequence[EntryPoint] | None = None,
     skip_nonfinite: bool = False,
     with_labels: bool = False,
+    earlier: Sequence[Convention] = (),
 ) -> SampleStream:
-    """With `skip_nonfinite` and without labels, the samples are checked as calibration data."""
+    """With `skip_nonfinite` and without labels, the samples are checked as calibration data.
+
+    `earlier` are the conventions that were worked out for this model on other data, which then hold here too.
+    """
     options = (options or DataOptions()).with_stated_rate(input_sample_rate(model))
     entries, by_position = entries or entry_points(model), input_normalizations(model)
     main = [entry.inputs for entry in entries if entry.key == entry_points(model)[0].key]
     stated = {
-        port.tensor: by_position[at] for ports in main for at, port in enumerate(ports) if at in by_position
+        port.tensor: Convention(tuple(by_position[at][0]), tuple(by_position[at][1]))
+        for ports in main
+        for at, port in enumerate(ports)
+        if at in by_position and _is_usable(*by_position[at])
     }
-    normalizer = Normalizer(options.mean, options.std, stated)
+    normalizer = Normalizer(options, stated, partial(choose_normalization, model, earlier))
     classes = class_names(model.archive) if with_labels else None
     batch_test = partial(keeps_rows_apart, model)
     return SampleStream(
@@ -38,17 +48,23 @@ def open_samples(
     )
 
 
+def _is_usable(mean: Sequence[float], std: Sequence[float]) -> bool:
+    """Metadata may hold placeholders."""
+    return all(std) and all(map(math.isfinite, (*mean, *std))) and len({len(mean), len(std), 1}) <= 2
+
+
 def with_progress(stream: SampleStream, title: str, *, shown: bool) -> Generator[Sample, None, None]:
     """A bar on a terminal. A log gets a line now and then, and none if the data is refused at once."""
     from tqdm import tqdm
 
-    log, done = Log(shown=shown), 0
+    log, fed, done = Log(shown=shown), 0, 0
     with tqdm(desc=title, unit=" samples", leave=False, disable=log.is_on or not shown) as bar:
         for sample in stream:
             yield sample
-            done += sample.count
+            fed += sample.count
             bar.total = stream.expected
-            bar.update(sample.count)
+            bar.update(fed - stream.repeats - done)
+            done = fed - stream.repeats
             log.now_and_then(f"{title}: {done} of {stream.expected or '?'} samples")
     if log.is_on:
         print(f"{title}: {counted(done, 'sample')} done", file=sys.stderr)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from quantizer import _graph
 from quantizer._api.building import refuse_if_quantized
-from quantizer._api.calibration import KEPT_SAMPLES, gather, unused_data_options
+from quantizer._api.calibration import KEPT_SAMPLES, earlier_conventions, gather, unused_data_options
 from quantizer._api.data import open_samples
 from quantizer._api.forms import prepared_forms
 from quantizer._api.model import ModelSource, load
@@ -63,7 +63,12 @@ def calibrate(
     reading = DataOptions(
         mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
     )
-    stream = None if calib is None else open_samples(original, calib, reading, skip_nonfinite=True)
+    earlier = earlier_conventions(saved)
+    stream = (
+        None
+        if calib is None
+        else open_samples(original, calib, reading, skip_nonfinite=True, earlier=earlier)
+    )
 
     forms, left_out = prepared_forms(loaded, target)
     methods = {form: [EVERY_METHOD] * len(watched_tensors(form)) for form in forms.values()}

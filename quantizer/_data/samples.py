@@ -1,6 +1,6 @@
 """One pass over a source of data, as samples that are ready to run."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -8,12 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from quantizer._data.fitting import fits, fitted_shape
-from quantizer._data.images import image_layout
-from quantizer._data.normalization import Normalizer
+from quantizer._data.fitting import fits
+from quantizer._data.normalization import Normalizer, colour_axis
 from quantizer._data.options import DataOptions, script_files
 from quantizer._data.rows import BatchTest, Cutter, Row
 from quantizer._data.sources import Record, naming, open_source
+from quantizer._data.survey import (
+    LEAST_SCANNED,
+    SURVEYED,
+    can_be_reread,
+    detached,
+    surveyed_files,
+    surveyed_rows,
+)
 from quantizer._data.suspicion import Mentions, Suspicions
 from quantizer._errors import DataError, OptionError
 from quantizer._graph import EntryPoint, Model, Port, entry_points
@@ -61,21 +68,26 @@ class SampleStream:
         class_names: Sequence[str] | None = None,
     ) -> None:
         """Labels are only read if there are `class_names`, which may be empty."""
-        if options.bgr and not any(_colour_axis(port) for entry in entries for port in entry.inputs):
+        if options.bgr and not any(colour_axis(port) for entry in entries for port in entry.inputs):
             raise OptionError("bgr needs a model that takes colour images")
         self._entries, self.normalizer, self._options = entries, normalizer, options
-        self._skip_nonfinite = skip_nonfinite
+        self._skip_nonfinite, self._class_names = skip_nonfinite, class_names
         self._batch_test = batch_test
         self._batch_verdicts: dict[tuple[Port, ...], bool] = {}
         self._cutter = Cutter(options, class_names, self._has_batch)
         self._source = open_source(source, entries, options.samples, class_names)
+        # A preprocess function may be slow, or give something else each time.
+        self._to_reread = source if can_be_reread(source) and options.preprocess is None else None
         self.files = [*self._source.files, *script_files(options.preprocess)]
         self.ignored_files = self._source.ignored_files
         self._taken: Counter[EntryPoint] = Counter()
         self._skipped: dict[str, Mentions] = defaultdict(lambda: Mentions(10))  # By input.
         self._in_record: int | None = None
-        is_calibration = skip_nonfinite and class_names is None
-        self._suspicions = Suspicions(normalizer.from_metadata, is_calibration=is_calibration)
+        self._is_calibration = skip_nonfinite and class_names is None
+        self._suspicions = Suspicions(normalizer.from_metadata, options, is_calibration=self._is_calibration)
+        self._unread = self._rows(self._source.records, self._cutter)
+        self._held_back: deque[tuple[Row, EntryPoint]] = deque()
+        self.repeats = 0  # Samples that were given again, in a rival normalization.
 
     @property
     def expected(self) -> int | None:
@@ -90,19 +102,30 @@ class SampleStream:
 
     def __iter__(self) -> Iterator[Sample]:
         partial: dict[EntryPoint, list[Sample]] = defaultdict(list)
-        for record in self._source.records:
-            for sample in self._samples_of(record):
+        while found := self._next_row():
+            for sample in self._samples_of(*found):
                 size = _fixed_batch(sample)
                 partial[sample.entry].append(sample)
                 if len(partial[sample.entry]) >= size:
                     yield _as_batch(partial.pop(sample.entry))
-            if all(map(self._is_full, self._entries)):
-                break
         yield from map(_as_batch, partial.values())
         if not self._taken.total():
             causes = [f"input {name!r} holds NaN or infinity in every sample" for name in self._skipped]
             hint = " (a generator can be read only once)" if self._source.count is None else ""
             raise DataError(causes[0] if len(causes) == 1 else f"the data holds no usable samples{hint}")
+        if fault := self._suspicions.fault():
+            raise DataError(fault)
+
+    def settled(self) -> list[str]:
+        """The normalization in words, for which the first samples are looked at if none was read yet."""
+        if not self.normalizer.used and (found := self._next_row()):
+            self._held_back.appendleft((detached(found[0]), found[1]))
+        return self.normalizer.used
+
+    @property
+    def extent(self) -> tuple[float, float] | None:
+        """The lowest and the highest value that image inputs were fed so far."""
+        return self._suspicions.extent
 
     def warnings(self) -> Iterator[str]:
         """On the samples that were read so far."""
@@ -119,7 +142,7 @@ class SampleStream:
     def _has_batch(self, ports: Sequence[Port], arrays: Sequence[Array]) -> bool:
         """The first item that raises the question settles it."""
         if (key := tuple(ports)) not in self._batch_verdicts:
-            ready = [self.normalizer.apply(np.asarray(a), p) for a, p in zip(arrays, ports, strict=True)]
+            ready = [self.normalizer.unsettled(np.asarray(a), p) for a, p in zip(arrays, ports, strict=True)]
             self._batch_verdicts[key] = self._batch_test(ports, ready)
         return self._batch_verdicts[key]
 
@@ -132,53 +155,72 @@ class SampleStream:
         # A list of one signature's inputs would pass for the inputs and labels of a smaller one.
         return [e for e in entries if len(e.inputs) == len(item) and fits(item, e.inputs)] or entries
 
-    def _samples_of(self, record: Record) -> Iterator[Sample]:
-        entries = self._entries_for(record)
-        errors: list[DataError] = []
-        for entry in entries:
-            rows = self._cutter.rows(record, entry.inputs)
-            try:
-                first = list(islice(rows, 1))  # By then it is known whether the record fits.
-            except DataError as error:
-                errors.append(error)
-                continue
-            for row in chain(first, rows) if not self._is_full(entry) else ():
-                self._in_record = row.among
-                if sample := self._prepare(row, entry):
-                    self._taken[entry] += 1
-                    self._suspicions.see(sample.label, entry, sample.arrays)
-                    yield sample
-                if self._is_full(entry):
-                    break
-        if len(errors) == len(entries):
-            raise errors[0]
+    def _rows(self, records: Iterable[Record], cutter: Cutter) -> Iterator[tuple[Row, EntryPoint]]:
+        for record in records:
+            entries = self._entries_for(record)
+            errors: list[DataError] = []
+            for entry in entries:
+                rows = cutter.rows(record, entry.inputs)
+                try:
+                    first = list(islice(rows, 1))  # By then it is known whether the record fits.
+                except DataError as error:
+                    errors.append(error)
+                    continue
+                for row in chain(first, rows) if not self._is_full(entry) else ():
+                    yield row, entry
+                    if self._is_full(entry):
+                        break
+            if len(errors) == len(entries):
+                raise errors[0]
+            if all(map(self._is_full, self._entries)):
+                return
 
-    def _prepare(self, row: Row, entry: EntryPoint) -> Sample | None:
-        arrays = []
-        for values, port in zip(row.values, entry.inputs, strict=True):
-            shape = fitted_shape(values.shape, port)
-            assert shape is not None
-            with naming(row.label):
-                ready = self.normalizer.apply(
-                    np.asarray(values).reshape(shape),
-                    port,
-                    is_image=row.is_image_file,
-                    channel_axis=row.channel_axis or -1,
-                )
-            if self._skip_nonfinite and not np.isfinite(ready).all():
+    def _next_row(self) -> tuple[Row, EntryPoint] | None:
+        """Its normalization is settled."""
+        found = self._held_back.popleft() if self._held_back else next(self._unread, None)
+        if found is None or self.normalizer.is_settled(*found):
+            return found
+        row, entry = detached(found[0]), found[1]
+        surveyed = self._survey(row, entry) if self.normalizer.needs_survey(row, entry) else []
+        self.normalizer.settle(surveyed or [row], entry, with_rivals=self._is_calibration)
+        return row, entry
+
+    def _survey(self, first: Row, entry: EntryPoint) -> list[Row]:
+        """Some rows of the same kind as the first."""
+        limit = self._options.samples
+        others: Iterable[tuple[Row, EntryPoint]]
+        if self._to_reread is None:
+            room = max(min(limit or SURVEYED, SURVEYED) - 1 - len(self._held_back), 0)
+            self._held_back += ((detached(row), own) for row, own in islice(self._unread, room))
+            others = [(first, entry), *self._held_back]
+        else:
+            limit = limit and max(limit, LEAST_SCANNED)
+            records = open_source(self._to_reread, self._entries, limit, None).records
+            records = surveyed_files(records) if first.is_image_file else records
+            others = self._rows(records, Cutter(self._options, self._class_names, self._has_batch))
+        alike = (row for row, own in others if own == entry and row.is_image_file == first.is_image_file)
+        return surveyed_rows(islice(alike, limit))
+
+    def _samples_of(self, row: Row, entry: EntryPoint) -> Iterator[Sample]:
+        """One, or in calibration one for each normalization that the model may take."""
+        if self._is_full(entry):
+            return
+        self._in_record = row.among
+        with naming(row.label):
+            arrays, *rivals = self.normalizer.versions(row, entry)
+        for port, array in zip(entry.inputs, arrays, strict=True) if self._skip_nonfinite else ():
+            if not np.isfinite(array).all():
                 self._skipped[port.name].add(row.label)
-                return None
-            if self._options.bgr and (axis := _colour_axis(port)):
-                ready = ready.take([2, 1, 0, 3][: ready.shape[axis]], axis)
-            arrays.append(np.array(ready, order="C"))  # A copy, since generators may reuse their buffer.
-        return Sample(
+                return
+        self._taken[entry] += 1
+        self._suspicions.see(row.label, entry, arrays, is_image_file=row.is_image_file)
+        sample = Sample(
             row.label, entry, arrays, truths=row.truths, pixels=_as_image(row.values, row.channel_axis)
         )
-
-
-def _colour_axis(port: Port) -> int | None:
-    layout = image_layout(port)
-    return layout.channel_axis if layout and layout.channels > 1 else None
+        yield sample
+        for rival in rivals:
+            self.repeats += 1
+            yield replace(sample, arrays=rival)
 
 
 def _as_image(arrays: list[Array], channel_axis: int | None) -> Array | None:

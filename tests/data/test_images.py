@@ -51,7 +51,7 @@ def test_the_metadata_outranks_the_default_and_the_flags_outrank_both(photo):
     np.testing.assert_allclose(sample[0], (PIXELS - np.float32([100, 110, 120])) / 50)
     assert stream.normalizer.used == ["mean 100,110,120, std 50 (from the model's metadata)"]
     np.testing.assert_allclose(fed(net, photo, std=2)[0][0][0][0], PIXELS / 2)
-    np.testing.assert_array_equal(fed(net, PIXELS)[0][0][0][0], PIXELS)
+    np.testing.assert_array_equal(fed(net, PIXELS)[0][0][0], sample)
 
 
 def test_other_layouts(photo):

@@ -31,7 +31,11 @@ FINDINGS = {
     "2 samples with one value throughout: sample 3 of the data, sample 4 of": changed([3, 4], [0.1, 0.5, 1]),
     "sample 7 of the data repeats sample 2 of": changed(7, PHOTOS[2] / 255),
     "only 3 samples": PHOTOS[:3],
-    "different scales: sample 5 of the data reaches 255": changed(5, PHOTOS[5]),
+    "different scales: sample 5 of the data reaches 1000": changed(5, PHOTOS[5] / 0.255),
+}
+FAULTS = {
+    "pixels from 0 to 255 in sample 5 of the data, and normalized ones in sample 0": changed(5, PHOTOS[5]),
+    "normalized ones in sample 0 of the data. Bring": np.concatenate([PHOTOS[:1] / 255, PHOTOS[1:]]),
     "channels first that were reshaped and not transposed: sample 0 of": PLANAR.reshape(PHOTOS.shape),
 }
 
@@ -42,10 +46,52 @@ def test_a_fault_gets_one_warning_that_names_the_sample(finding):
     assert finding in warning
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_sure_fault_stops_calibration_and_is_a_warning_elsewhere(fault):
+    with pytest.raises(DataError, match=fault):
+        warnings(FAULTS[fault])
+    stream = open_samples(read_model(model_taking(SHAPE).build()), FAULTS[fault])
+    assert list(stream) and fault in next(stream.warnings())
+
+
+def test_scrambled_images_can_be_insisted_on():
+    (warning,) = warnings(PLANAR.reshape(PHOTOS.shape), resize="none")
+    assert "reshaped and not transposed" in warning
+
+
+def test_much_silence_beside_a_few_words_is_ordinary():
+    loudness = np.repeat([1e-4, 0.2], [1000, 10])[:, None]
+    assert warnings(RANDOM.normal(size=(1010, 64)) * loudness, model_taking((1, 64))) == []
+
+
+@pytest.mark.parametrize(
+    ("stated", "made_with", "remedy"),
+    [
+        ((127.5, 127.5), (0, 255), (0.5, 0.5)),
+        ((0, 255), (127.5, 127.5), (-1, 2)),
+        ((0, 1), (0, 255), (0, 0.00392157)),
+    ],
+)
+def test_arrays_against_the_metadata_are_refused_with_flags_that_mend_them(stated, made_with, remedy):
+    net = with_normalization(model_taking(SHAPE), stated[:1], stated[1:])
+    arrays = (PHOTOS - made_with[0]) / made_with[1]
+    with pytest.raises(DataError, match=f"give --mean {remedy[0]} --std {remedy[1]}\\. "):
+        warnings(arrays, net)
+    samples, stream = fed(net, arrays, *remedy)
+    np.testing.assert_allclose(np.concatenate(samples)[:, 0], (PHOTOS - stated[0]) / stated[1], atol=1e-3)
+    assert list(stream.warnings()) == []
+
+
+def test_bright_photos_within_the_range_of_the_metadata_are_not_refused():
+    net = with_normalization(model_taking(SHAPE), [127.5], [127.5])
+    assert len(fed(net, 0.6 + PHOTOS / 255 * 0.4)[0]) == len(PHOTOS)
+
+
 def test_a_channels_first_model_notices_reshaped_images_too():
     net = model_taking((1, 3, 16, 16))
     assert warnings(PLANAR, net) == []
-    assert "with the channels last that were reshaped" in warnings(PHOTOS.reshape(PLANAR.shape), net)[0]
+    with pytest.raises(DataError, match="with the channels last that were reshaped"):
+        warnings(PHOTOS.reshape(PLANAR.shape), net)
 
 
 @pytest.mark.parametrize(
