@@ -1,6 +1,6 @@
 """Quantizes image models from images alone, and again with their true normalization: SQNR in LiteRT, in dB.
 
-python benchmarks/normalization.py ../shared [--effort fast] [--also MODEL IMAGES CONVENTION] [NAME ...]
+python benchmarks/normalization.py ../shared [--effort fast] [--also MODEL:IMAGES:CONVENTION] [NAME ...]
 
 Metadata is removed first. Both files are scored on other images, normalized as the model was trained.
 """
@@ -117,12 +117,11 @@ def main() -> None:
     parser.add_argument("shared", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--effort", default="default")
-    parser.add_argument(
-        "--also", nargs=3, action="append", default=[], help=f"one of {', '.join(CONVENTIONS)}"
-    )
+    parser.add_argument("--also", action="append", default=[], help=f"conventions: {' '.join(CONVENTIONS)}")
     arguments = parser.parse_intermixed_args()
     models = [(arguments.shared / model, arguments.shared / images, truth) for model, images, truth in MODELS]
-    models += [(Path(model), Path(images), truth) for model, images, truth in arguments.also]
+    for model, images, truth in (each.split(":") for each in arguments.also):
+        models.append((Path(model), Path(images), truth))
 
     print("| Model | Trained for | Calibrated for | Told | From images alone |\n|---|---|---|--:|--:|")
     for model, images, truth in models:

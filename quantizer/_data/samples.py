@@ -220,7 +220,7 @@ class SampleStream:
         yield sample
         for rival in rivals:
             self.repeats += 1
-            yield replace(sample, arrays=rival)
+            yield replace(sample, label=f"{row.label} (in a rival normalization)", arrays=rival)
 
 
 def _as_image(arrays: list[Array], channel_axis: int | None) -> Array | None:
