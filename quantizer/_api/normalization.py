@@ -40,7 +40,7 @@ _AGAINST_ARRAYS, _AGAINST_ARRAYS_IF_WEAK = 1.5, 6.0
 
 # The samples of each round, and how far behind the best a convention may then be to stay in the next.
 _ROUNDS = ((slice(3), 10.0), (slice(3, 12), 4.0), (slice(12, None), 0.0))
-_WIDEST_COVER = 8  # Spans that differ by more cannot share eight bits.
+_PIXELS_FIT = 16  # A quantized input that reaches this high may be meant for arrays of bytes as they are.
 _FARTHEST_RANGE = 0.7  # From a convention's span, for the range of a quantized input.
 
 
@@ -50,7 +50,7 @@ def choose_normalization(model: Model, earlier: Sequence[Convention], question: 
     if known := [each for each in earlier or recorded_in(model) if each in candidates]:
         choice = Choice(known[0], "as in calibration", tuple(known[1:]))
     elif encoded := _quantized_form(question.port.tensor):
-        if not question.are_files and encoded.params.span.high > _WIDEST_COVER * TORCHVISION.span[1]:
+        if not question.are_files and encoded.params.span.high > _PIXELS_FIT:
             return None
         choice = _by_range(encoded, candidates, question)
     elif any(definition_of(node).weights for node in model.nodes()):
@@ -104,8 +104,7 @@ def _by_trial(model: Model, candidates: Sequence[Convention], question: Question
     if not question.are_files and gaps.get(RAW, math.inf) < needed:
         return Choice(RAW, reason)
     plausible = [each for each in gaps if gaps[each] < _RULED_OUT]
-    widths = [each.span[1] - each.span[0] for each in plausible]
-    if max(widths) > _WIDEST_COVER * min(widths):
+    if not all(map(best.is_near, plausible)):
         raise _undecided(f"the model's {found.evidence} fit several", plausible, question)
     return Choice(best, reason, tuple(each for each in rivals if gaps[each] < _WORTH_COVERING))
 

@@ -21,6 +21,7 @@ _FEWEST_CHANNELS = 4
 _FLOOR = 0.02  # Under logarithms, so that no single layer decides.
 _TINY = 1e-20
 _USUAL_LOGIT_SPREAD = 3.0
+_EXPLOSION = 4  # How many times faster than the first layer's peak a later one's must grow.
 _ENOUGH_SAMPLES = _ENOUGH_LAYERS = 8
 
 
@@ -86,9 +87,16 @@ def misfits(meter: ResponseMeter, responses: Mapping[Convention, Sequence[Respon
         elif layers[key]:
             spread = np.sqrt(np.mean(layers[key][-1].std ** 2))
             misfit += (1 - batch_norm) * (own.scale + 2 * _log_distance(spread, 1))
-        found[key] = trust * misfit
+        found[key] = trust * misfit + 10 * _explodes(key, responses)
     parts = ["batch normalization" if batch_norm > 0.5 else "activations", *["class scores"] * bool(logits)]
     return Misfits(found, " and ".join(parts), is_weak=batch_norm <= 0.5 and not logits)
+
+
+def _explodes(key: Convention, responses: Mapping[Convention, Sequence[Response]]) -> bool:
+    """Past the contrast of training, activations without a bound can grow a hundredfold on a few images."""
+    peaks = {each: np.max([one.peaks for one in own], axis=0) + _TINY for each, own in responses.items()}
+    ratios = (peaks[key] / peaks[other] for other in peaks if other.width < key.width and other.is_near(key))
+    return any(each.size and each.max() > _EXPLOSION * max(each[0], 1) for each in ratios)
 
 
 def _is_finite(response: Response) -> bool:

@@ -22,6 +22,7 @@ class Response:
     """To one sample."""
 
     layers: list[Array]  # For each, the mean and the variance of each channel, in front of its activation.
+    peaks: list[float]  # For each layer, the largest magnitude.
     scores: Array | None  # The only output if it is a vector, or what its SOFTMAX reads.
 
 
@@ -35,13 +36,15 @@ class ResponseMeter:
         scores, self.has_logits = _scores(entry.graph)
         self._layers, self._scores = [node.output for node in layers], scores
         self._moments: dict[Tensor, Array] = {}
+        self._peaks: dict[Tensor, float] = {}
         self._last_scores: Array | None = None
         observers = {tensor: partial(self._see, tensor) for tensor in filter(None, (*self._layers, scores))}
         self._run = Executor(model, [LiteRTBackend(forgetful=True)], dict(observers)).runner(entry)
 
     def response_to(self, inputs: Sequence[Array]) -> Response:
         self._run(inputs)
-        return Response([self._moments[tensor] for tensor in self._layers], self._last_scores)
+        moments = [self._moments[tensor] for tensor in self._layers]
+        return Response(moments, [self._peaks[tensor] for tensor in self._layers], self._last_scores)
 
     def _see(self, tensor: Tensor, values: Array) -> None:
         rows = np.atleast_2d(values)
@@ -52,6 +55,7 @@ class ResponseMeter:
             if self.has_logits and len(vector) == 1:
                 vector = np.append(vector, 0)  # A LOGISTIC is a SOFTMAX against a class whose logit is 0.
             self._last_scores = vector if is_one_vector and len(vector) > 1 else None
+        self._peaks[tensor] = float(max(rows.max(), -rows.min()))
         weights = np.full(len(rows), 1 / len(rows), rows.dtype)  # A product is far faster than mean().
         with np.errstate(all="ignore"):
             mean = weights @ rows

@@ -34,6 +34,14 @@ class Convention:
         ends = (np.array([[0], [255]]) - self.mean) / self.std
         return float(ends.min()), float(ends.max())
 
+    @property
+    def width(self) -> float:
+        return self.span[1] - self.span[0]
+
+    def is_near(self, other: "Convention") -> bool:
+        """Whether eight bits can serve both, where 0..1 and 0..255 are far apart."""
+        return 1 / 8 < self.width / other.width < 8
+
     def distance_to(self, low: float, high: float) -> float:
         """How far the ends of a range are from those of the span, as a share of the wider of the two."""
         least, most = self.span

@@ -163,6 +163,16 @@ def test_close_rivals_are_all_calibrated_for_and_the_file_remembers_the_best(pho
     assert quantizer.quantize(plain(4), stats=statistics, effort="fast").to_bytes() == result.to_bytes()
 
 
+def test_a_rival_on_which_activations_explode_is_not_calibrated_for(photos):
+    net = Net()
+    x = net.input(1, 16, 16, 3)
+    calm = net.conv(x, 8, scale=4)
+    beyond = net.op("RELU", net.op("SUB", net.op("ABS", x), 1.0))  # Zero on all of -1..1.
+    model = net.build(net.conv(net.op("ADD", calm, net.conv(beyond, 8, scale=300)), 8))
+    (line,) = quantizer.calibrate(model, photos).normalization
+    assert "(0..1" in line and "(-1..1" in line and "torchvision" not in line
+
+
 def test_rivals_of_another_magnitude_are_refused_with_their_flags(photos):
     with pytest.raises(DataError, match="cannot tell which normalization") as refusal:
         quantizer.quantize(plain(0.1), photos)
