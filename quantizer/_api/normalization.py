@@ -31,7 +31,7 @@ from quantizer._passes import legalize, prepare_for_quantizing
 _METADATA = "image_normalization"  # In a quantized file: the flags of the convention that was worked out.
 
 # All of these are natural logarithms of odds, as misfits are.
-_RARITY = {UNIT: 0.0, SIGNED: 0.4, RAW: 0.7, TORCHVISION: 0.7, MNIST: 1.2, CAFFE: 2.5}
+_RARITY = {UNIT: 0.0, SIGNED: 0.4, RAW: 0.7, TORCHVISION: 0.7, MNIST: 1.2, CAFFE: 1.7}
 _RARITY_IN_GREY = _RARITY | {SIGNED: 1.0}
 _WORTH_COVERING = math.log(10)
 _RULED_OUT = math.log(20)
