@@ -29,6 +29,14 @@ HARD = (
 )
 
 
+def best_result(*arguments: object, **options: object) -> quantizer.Result:
+    """A ruined file is scored too."""
+    try:
+        return quantizer.quantize(*arguments, **options)
+    except quantizer.AccuracyError as error:
+        return error.result
+
+
 class Corpus:
     def __init__(self, shared: Path) -> None:
         self.scorer = runpy.run_path(str(shared / "tools" / "score.py"))["score_corpus"].__globals__
@@ -48,7 +56,7 @@ class Corpus:
     def quantize(self, name: str, **options: object) -> tuple[quantizer.Report, dict]:
         entry = self.scorer["corpus_entry"](name)
         started = time.perf_counter()
-        result = quantizer.quantize(
+        result = best_result(
             self.folder / entry["file"],
             self.folder / "data" / entry["data"] / "calib",
             **{key: entry["preprocess"][key] for key in ("mean", "std")},

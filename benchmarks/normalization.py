@@ -96,7 +96,10 @@ def table_row(model: Path, source: Path, convention: str, effort: str) -> list[s
         return f"{10 * np.log10(np.square(expected).sum() / np.square(noise).sum()):.1f}"
 
     def quantized(**options: object) -> quantizer.Result:
-        return quantizer.quantize(content, folder, effort=effort, **options)
+        try:
+            return quantizer.quantize(content, folder, effort=effort, **options)
+        except quantizer.AccuracyError as error:
+            return error.result
 
     with tempfile.TemporaryDirectory() as folder:
         for at, image in enumerate(images[:CALIBRATED]):

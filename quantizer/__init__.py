@@ -6,7 +6,7 @@ The names in `__all__` are the whole public interface. Modules that start with a
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from quantizer._errors import DataError, ModelError, OptionError, QuantizerError
+from quantizer._errors import AccuracyError, DataError, ModelError, OptionError, QuantizerError
 
 if _TYPE_CHECKING:
     from quantizer._api.comparison import compare
@@ -20,6 +20,7 @@ if _TYPE_CHECKING:
     from quantizer._reporting.report import Report
 
 __all__ = [
+    "AccuracyError",
     "Comparison",
     "DataError",
     "Model",

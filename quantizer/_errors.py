@@ -1,5 +1,7 @@
 """The errors that users see. Each message names its cause and can be shown as it is."""
 
+from typing import Any
+
 
 class QuantizerError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -15,6 +17,14 @@ class DataError(QuantizerError):
 
 class OptionError(QuantizerError, ValueError):
     """An option has a value that is not offered."""
+
+
+class AccuracyError(QuantizerError):
+    """The quantized model does not do its job, or nothing shows that it does. `result` is the best found."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:

@@ -4,7 +4,7 @@ from quantizer import _graph
 from quantizer._api.model import Model
 from quantizer._api.optimization import evaluate_constant
 from quantizer._errors import ModelError
-from quantizer._formats import Content, convert_model, write_model
+from quantizer._formats import convert_model, write_model
 from quantizer._numerics import DType
 from quantizer._passes import clean_up, legalize, prepare_for_quantizing
 from quantizer._passes.targeting import rewrite_for_target, write_static_shapes
@@ -12,6 +12,7 @@ from quantizer._planning import Plan, Scheme, Settings, materialize, solve, veri
 from quantizer._planning.conformance import check_against_target
 from quantizer._planning.precision import computes_in_float
 from quantizer._runtime.shapes import observe_shapes
+from quantizer._tuning.draft import Built, Draft
 
 
 def prepare(loaded: Model, settings: Settings) -> _graph.Model:
@@ -34,8 +35,10 @@ def _fewest_bits_to_expand(scheme: Scheme) -> int:
     return 0 if scheme.needs_data else scheme.weights.bits + (not scheme.is_hybrid)
 
 
-def build(graphs: _graph.Model, plan: Plan) -> Content:
-    """Solves the plan and edits the graphs to match it."""
+def build(draft: Draft) -> Built:
+    """Solves the plan of a copy, and edits the graphs to match it."""
+    draft = draft.copy()
+    graphs, plan = draft.model, draft.plan
     solve(graphs, plan)
     materialize(graphs, plan)
     clean_up(graphs)
@@ -45,7 +48,7 @@ def build(graphs: _graph.Model, plan: Plan) -> Content:
         from quantizer._api.simulation import fallbacks_of  # Only these targets need the simulator.
 
         plan.warnings += [f"left to the CPU: {line}" for line in fallbacks_of(graphs, target)]
-    return write_model(graphs)
+    return Built(graphs, plan, write_model(graphs))
 
 
 def refuse_if_quantized(model: _graph.Model) -> None:

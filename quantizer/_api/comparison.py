@@ -10,15 +10,17 @@ from numpy.typing import ArrayLike
 
 from quantizer._api.data import open_samples, with_progress
 from quantizer._api.model import Model, ModelSource, load
-from quantizer._api.running_models import open_runners, remembers_samples, run_models
+from quantizer._api.normalization import recorded_in
+from quantizer._api.running_models import open_runners, run_models
 from quantizer._api.settings import profile_files
 from quantizer._api.workers import Workers
 from quantizer._data import Column, Columns, DataOptions, Preprocess, Sample
 from quantizer._errors import OptionError
 from quantizer._evaluation import Runner, SampleKeeper
+from quantizer._evaluation.accuracy import AccuracyTally
 from quantizer._evaluation.advice import advise
+from quantizer._evaluation.judge import Judge
 from quantizer._evaluation.layers import analyse_layers
-from quantizer._evaluation.outputs import Tally
 from quantizer._evaluation.preprocessing import check_float_model
 from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
 from quantizer._files import StrPath, check_destination, write_atomically
@@ -78,7 +80,10 @@ def compare(
     reading = DataOptions(
         mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
     )
-    stream = open_samples(reference._graphs, data, reading, skip_nonfinite=True, with_labels=True)
+    earlier = recorded_in(*(each._graphs for each in candidates))
+    stream = open_samples(
+        reference._graphs, data, reading, skip_nonfinite=True, with_labels=True, earlier=earlier
+    )
     inputs = [file for model in (reference, *candidates) for file in model._sources]
     inputs += [*stream.files, *profile_files(device)]
     if report:
@@ -109,17 +114,18 @@ class ComparisonJob:
         models = [self.reference, *self.candidates]
         runners = open_runners(models, self.device)
         graphs = runners[0].model
-        tallies = [Tally(self.label_offset) for _ in runners]
+        tallies = [AccuracyTally(self.label_offset) for _ in runners]
+        judges = [Judge(runners[0], runner) for runner in runners[1:]]
         keeper = SampleKeeper(in_order=has_state(graphs), limit=_SAMPLES_KEPT)
         all_outputs: list[list[dict[str, Array]]] = [[] for _ in runners]
         labels = []
         for sample, results in run_models(models, runners, self.device, keeper.watch(samples), self.workers):
             for tally, outputs, kept in zip(tallies, results, all_outputs, strict=True):
-                tally.add_classes(sample, results[0], outputs)
-                if tally is not tallies[0]:  # The float model has no error against itself.
-                    tally.add_errors(sample, results[0], outputs)
+                tally.add(sample, results[0], outputs)
                 if self.metric:
                     kept += outputs_by_sample(sample, outputs)
+            for judge, outputs in zip(judges, results[1:], strict=True):
+                judge.add(sample, results[0], outputs)
             labels += (list(sample.truths) or [None] * sample.count) if self.metric else []
 
         kept_samples = keeper.samples
@@ -140,7 +146,7 @@ class ComparisonJob:
         )
         warnings = list(self._float_warnings(runners[0], tallies[0], kept_samples))
         warnings += [f"Layers were not analysed, since {obstacle}."] if obstacle and self.layers else []
-        if self.workers.are_asked_for and remembers_samples(graphs):
+        if self.workers.are_asked_for and has_state(graphs):
             warnings.append("The samples ran one after another, since the model keeps state between them.")
         subset = (
             [s for s in kept_samples if s.entry is kept_samples[0].entry]
@@ -154,8 +160,10 @@ class ComparisonJob:
             warnings=warnings,
             float_model=ModelFigures(**figures[0]),
             models=[
-                _quantized_figures(own, runners[0], runner, tally, subset, reasons or {})
-                for own, runner, tally in zip(figures[1:], runners[1:], tallies[1:], strict=True)
+                _quantized_figures(own, runners[0], runner, tally, judge, subset, reasons or {})
+                for own, runner, tally, judge in zip(
+                    figures[1:], runners[1:], tallies[1:], judges, strict=True
+                )
             ],
         )
 
@@ -163,7 +171,9 @@ class ComparisonJob:
         count = len(self.candidates)
         return ["float", *(f"quantized {at + 1}" if count > 1 else "quantized" for at in range(count))]
 
-    def _float_warnings(self, runner: Runner, tally: Tally, samples: Sequence[Sample]) -> Iterator[str]:
+    def _float_warnings(
+        self, runner: Runner, tally: AccuracyTally, samples: Sequence[Sample]
+    ) -> Iterator[str]:
         if tally.stray_label is not None:
             yield (
                 f"The labels were not used: there is a label {tally.stray_label}, and the first output has "
@@ -179,7 +189,8 @@ def _quantized_figures(
     own: dict[str, Any],
     reference: Runner,
     runner: Runner,
-    tally: Tally,
+    tally: AccuracyTally,
+    judge: Judge,
     subset: list[Sample],
     reasons: Mapping[str, str],
 ) -> QuantizedFigures:
@@ -195,12 +206,12 @@ def _quantized_figures(
             "unmatched": analysis.unmatched,
             "layer_samples": analysis.samples,
         }
-    outputs = tally.outputs
+    outputs = [each.errors for each in judge.judgements()]
     return QuantizedFigures(
         outputs=outputs,
         worst_samples=[
             WorstSample(label=s.label, sqnr_db=round(db, 2), thumbnail=thumbnail(s.pixels))
-            for db, s in tally.worst
+            for db, s in judge.worst_samples
         ],
         advice=advise(
             reference.model,
@@ -216,7 +227,7 @@ def _quantized_figures(
 
 
 def outputs_by_sample(sample: Sample, outputs: Sequence[Array]) -> list[dict[str, Array]]:
-    named = {port.name: value for port, value in zip(sample.entry.outputs, outputs, strict=True)}
+    named = {port.name: value for port, value in zip(sample.entry.outputs, outputs, strict=False)}
     if not sample.is_batch:
         return [named]
     return [{name: value[row : row + 1] for name, value in named.items()} for row in range(sample.count)]

@@ -11,8 +11,9 @@ import numpy as np
 from quantizer._api.comparison import Metric, outputs_by_sample
 from quantizer._data import Sample
 from quantizer._errors import DataError, OptionError
-from quantizer._evaluation import Runner, measure_sqnr
-from quantizer._evaluation.outputs import Tally
+from quantizer._evaluation import Runner
+from quantizer._evaluation.accuracy import AccuracyTally
+from quantizer._evaluation.judge import judge
 from quantizer._numerics import Array
 from quantizer._reporting.report import Goal
 
@@ -88,11 +89,12 @@ class _Sqnr:
 
     def __call__(self, runner: Runner) -> Goal:
         reference = self._open_reference()  # Anew, as a model with state must start where the other does.
-        measured = [(measure_sqnr(reference, runner, samples), samples) for samples in self._sets]
+        measured = [(judge(reference, runner, samples), samples) for samples in self._sets]
         if not measured[0][0]:
-            raise OptionError("--min-sqnr needs a model with a float output")
-        worst, count = min((min(figures.values()), _count(samples)) for figures, samples in measured)
-        reached = math.floor(100 * worst) / 100
+            raise OptionError("--min-sqnr needs a model with an output of numbers")
+        reached, count = min(
+            (each.errors.least_sqnr_db or 0, _count(samples)) for found, samples in measured for each in found
+        )
         return Goal(
             kind="min_sqnr", limit=self._limit, reached=reached, is_met=reached >= self._limit, samples=count
         )
@@ -127,9 +129,9 @@ class _Drop:
         return value
 
     def _top1(self, results: Iterable[tuple[Sample, list[Array]]]) -> float:
-        tally = Tally(self._aim.label_offset)
+        tally = AccuracyTally(self._aim.label_offset)
         for sample, outputs in results:
-            tally.add_classes(sample, outputs, outputs)
+            tally.add(sample, outputs, outputs)
         if tally.stray_label is not None:
             raise DataError(
                 f"the model has {tally.classes} classes, but a label is {tally.stray_label}: "

@@ -8,8 +8,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from quantizer._api.building import build, prepare, refuse_if_quantized
-from quantizer._api.calibration import KEPT_SAMPLES, calibration_for, unused_data_options
+from quantizer._api.building import prepare, refuse_if_quantized
+from quantizer._api.calibration import KEPT_SAMPLES, calibration_for, earlier_conventions, unused_data_options
+from quantizer._api.checking import Check
 from quantizer._api.comparison import Metric
 from quantizer._api.data import open_samples
 from quantizer._api.goals import Aim, spooled
@@ -20,15 +21,14 @@ from quantizer._api.result import Result
 from quantizer._api.saved import StatisticsSource, open_statistics
 from quantizer._api.settings import choose_settings, profile_files
 from quantizer._api.status import status_line
-from quantizer._api.summary import fidelity_warnings, measure_outputs, page, type_counts
+from quantizer._api.summary import output_figures, page, type_counts
 from quantizer._api.tuning import EFFORTS, Tuner
+from quantizer._api.verdict import verdict_on, verdict_without_data
 from quantizer._api.workers import Workers
 from quantizer._calibration import RANGE_METHODS
 from quantizer._data import Column, Columns, DataOptions, Preprocess, script_files
-from quantizer._errors import DataError, OptionError, check_choice
-from quantizer._evaluation import Runner
+from quantizer._errors import AccuracyError, DataError, OptionError, check_choice
 from quantizer._files import StrPath, check_destination, write_atomically
-from quantizer._formats import read_model
 from quantizer._graph.garbage import collect_rarely, restoring_collector
 from quantizer._numerics import DType
 from quantizer._planning import (
@@ -38,14 +38,12 @@ from quantizer._planning import (
     needs_data,
 )
 from quantizer._reporting import Report
-from quantizer._reporting.report import Goal
+from quantizer._reporting.report import Goal, MethodGain
+from quantizer._runtime.control import has_state
 from quantizer._tuning.draft import Draft
+from quantizer._tuning.holdout import split
 
 _NO_RANGES = "--ranges has no effect, since this scheme leaves the activations in float"
-_UNCHECKED = (
-    "nothing measured this file, and 4 bits can ruin a compact network: "
-    "give --calib, or check it with quantize compare"
-)
 
 
 @restoring_collector()
@@ -94,6 +92,7 @@ def quantize(
     `stats`, from `calibrate` or its files, stand in for `calib` or add to it.
     `min_sqnr`, or `max_drop` on the data `eval`, has layers raised until that goal is met, as
     `result.report.goal` then tells. `metric(outputs, labels)` replaces top-1 accuracy for `max_drop`.
+    Without a goal, an output that would be ruined is repaired, or else `AccuracyError` is raised.
     Nothing is printed unless `progress` is set: read `result.report` for warnings.
     """
     check_choice("effort", effort, EFFORTS)
@@ -126,12 +125,13 @@ def quantize(
         mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
     )
     interface = graphs.copy()  # The target may have fixed an open batch, and then batches must be cut up.
-    stream = None if calib is None else open_samples(interface, calib, reading, skip_nonfinite=True)
+    opened = partial(open_samples, interface, skip_nonfinite=True)
+    stream = None if calib is None else opened(calib, reading, earlier=earlier_conventions(saved))
     trial_stream = (
         None
         if eval is None
-        else open_samples(
-            interface, eval, replace(reading, samples=None), skip_nonfinite=True, with_labels=True
+        else opened(
+            eval, replace(reading, samples=None), with_labels=True, earlier=earlier_conventions(saved, stream)
         )
     )
 
@@ -160,17 +160,22 @@ def quantize(
     )
     plan = Plan(settings, found.observed, choices=choices)
     cut_masks(graphs, plan)
+    check = Check(partial(reference_runner, loaded), split(found.samples, has_state=has_state(graphs)))
     with status_line(shown=progress) as say:
-        tuner = Tuner(Draft(graphs, plan), found.samples, effort, has_ranges=bool(ranges), say=say)
+        tuner = Tuner(Draft(graphs, plan), check, effort, has_ranges=bool(ranges), say=say)
         if aim.is_set and not gauge:
-            gauge = aim.gauge(partial(reference_runner, loaded), tuner.sample_sets)
+            # The held-out ones are unbiased, and all together are less at the mercy of one sample.
+            is_split = tuner.uses_methods and not has_state(graphs)
+            gauge = aim.gauge(check.open_reference, [check.parts.held_out] * is_split + [found.samples])
         tuning = tuner.run(gauge, is_replayable=bool(save_recipe))
     recipe_text = rules.text_with(tuning.raised, loaded._graphs, graphs) if save_recipe else ""
-    graphs, plan = tuning.draft.model, tuning.draft.plan
-    content = build(graphs, plan)
+    plan, content = tuning.file.plan, tuning.file.content
 
-    outputs = measure_outputs(loaded, content, tuning.checked)
-    goal = gauge(Runner(read_model(content), content)) if gauge else None
+    if found.samples:
+        verdict = verdict_on(tuning, check, effort, has_ranges=bool(ranges))
+    else:
+        verdict = verdict_without_data(tuning, check, loaded._graphs, len(loaded._content))
+    goal = gauge(tuning.file.runner()) if gauge else None
     summary = Report(
         scheme=settings.scheme.name,
         ranges=ranges or "minmax",
@@ -180,11 +185,18 @@ def quantize(
         normalization=found.normalization,
         float_bytes=len(loaded._content),
         quantized_bytes=len(content),
-        **type_counts(graphs, plan),
-        methods=tuning.methods,
+        **type_counts(tuning.file.model, plan),
+        methods=[
+            MethodGain(
+                name=each.method, gain_db=each.gain_db and round(each.gain_db, 2), is_kept=each.is_kept
+            )
+            for each in tuning.methods
+        ],
         goal=goal,
-        checked_samples=sum(sample.count for sample in tuning.checked),
-        outputs=outputs,
+        checked_samples=verdict.samples,
+        is_conclusive=verdict.is_conclusive,
+        outputs=output_figures(verdict.figures),
+        problems=[] if goal else verdict.problems,
         repairs=plan.repairs,
         warnings=[
             *found.warnings,
@@ -196,16 +208,18 @@ def quantize(
             *([_NO_RANGES] if ranges and not needs_ranges else []),
             *plan.warnings,
             *tuning.warnings,
-            *fidelity_warnings(outputs),
-            *([_UNCHECKED] if settings.scheme.name == "w4" and not found.samples else []),
+            *verdict.warnings,
             *([_missed(goal, settings)] if goal and not goal.is_met else []),
         ],
     )
     if report:
-        write_atomically(report, page(loaded, content, tuning.checked, plan, summary).encode(), sources)
+        write_atomically(report, page(loaded, content, check.samples, plan, summary).encode(), sources)
     if save_recipe:
         write_atomically(save_recipe, recipe_text.encode(), sources)
-    return Result(content, summary, sources)
+    result = Result(content, summary, sources)
+    if summary.problems:
+        raise AccuracyError(" ".join(f"{problem}." for problem in summary.problems), result)
+    return result
 
 
 def _why_data_is_needed(settings: Settings) -> str:

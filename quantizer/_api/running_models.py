@@ -19,7 +19,7 @@ from quantizer._numerics import Array
 from quantizer._runtime import DEVICES
 from quantizer._runtime.control import has_state
 
-Outputs = list[list[Array]]  # Of each model, for one sample.
+Outputs = list[list[Array]]  # Of each model for one sample, with the inner tensors that the judge needs.
 
 _SAMPLES_IN_FLIGHT = 4
 
@@ -31,11 +31,6 @@ def open_runners(models: Sequence[Model], device: str) -> list[Runner]:
     return [reference_runner(models[0], device if device in DEVICES else "cpu"), *others]
 
 
-def remembers_samples(model: _graph.Model) -> bool:
-    """Outside calibration, fused recurrent operators keep their state too."""
-    return has_state(model) or any(tensor.is_variable for graph in model.graphs for tensor in graph.tensors)
-
-
 def run_models(
     models: Sequence[Model],
     runners: Sequence[Runner],
@@ -44,8 +39,8 @@ def run_models(
     workers: Workers,
 ) -> Iterator[tuple[Sample, Outputs]]:
     if workers.jobs == 1 and not workers.are_asked_for:
-        yield from ((sample, [runner.run(sample) for runner in runners]) for sample in samples)
-    elif not workers.are_asked_for or any(remembers_samples(runner.model) for runner in runners):
+        yield from ((sample, [runner.run_to_judge(sample) for runner in runners]) for sample in samples)
+    elif not workers.are_asked_for or any(has_state(runner.model) for runner in runners):
         yield from _side_by_side(runners, samples)
     else:
         with workers.pool(default_jobs=1) as pool:
@@ -69,7 +64,7 @@ class _Running:
             runners = self.opened.pop()
         except IndexError:
             runners = open_runners(self.models, self.device)
-        return lambda samples: [[runner.run(sample) for runner in runners] for sample in samples]
+        return lambda samples: [[runner.run_to_judge(sample) for runner in runners] for sample in samples]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_files, ([model._content for model in self.models], self.device)
@@ -85,7 +80,10 @@ def _side_by_side(runners: Sequence[Runner], samples: Iterable[Sample]) -> Itera
         threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in runners]
         pending: deque[tuple[Sample, list[Future[list[Array]]]]] = deque()
         for sample in samples:
-            futures = [thread.submit(each.run, sample) for thread, each in zip(threads, runners, strict=True)]
+            futures = [
+                thread.submit(each.run_to_judge, sample)
+                for thread, each in zip(threads, runners, strict=True)
+            ]
             pending.append((sample, futures))
             if len(pending) > _SAMPLES_IN_FLIGHT:
                 done, futures = pending.popleft()

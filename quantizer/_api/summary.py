@@ -1,43 +1,34 @@
 """What is told about a finished quantization: the report, and the HTML page."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 from quantizer import _graph
 from quantizer._api.comparison import ComparisonJob
 from quantizer._api.model import Model
-from quantizer._api.reference import reference_runner
 from quantizer._data import Sample
-from quantizer._evaluation import Runner, measure_sqnr
-from quantizer._formats import Content, read_model
+from quantizer._evaluation.judge import Judgement
+from quantizer._evaluation.results import OutputErrors
+from quantizer._formats import Content
 from quantizer._numerics import DType
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._planning import Plan
 from quantizer._planning.precision import computes_in_float
 from quantizer._reporting import FallbackOperator, OutputFidelity, Report
 
-POOR_SQNR_DB = 15.0
 
-
-def measure_outputs(reference: Model, content: Content, samples: Sequence[Sample]) -> list[OutputFidelity]:
-    """Both models run in LiteRT, as most users will run them."""
-    if not samples:
-        return []
-    measured = measure_sqnr(reference_runner(reference), Runner(read_model(content), content), samples)
+def output_figures(judgements: Sequence[Judgement]) -> list[OutputFidelity]:
+    unusual = {each.key: each.errors.sqnr_db for each in judgements if each.is_of_unusual}
+    shared = {field.name for field in fields(OutputFidelity)} & {field.name for field in fields(OutputErrors)}
     return [
-        OutputFidelity(name=name, signature=key, sqnr_db=round(db, 2)) for (key, name), db in measured.items()
+        OutputFidelity(
+            **{name: getattr(each.errors, name) for name in shared}, unusual_sqnr_db=unusual.get(each.key)
+        )
+        for each in judgements
+        if not each.is_of_unusual
     ]
-
-
-def fidelity_warnings(outputs: Iterable[OutputFidelity]) -> Iterator[str]:
-    for output in outputs:
-        if output.sqnr_db < POOR_SQNR_DB:
-            yield (
-                f"output {output.name!r} is a poor match for the float model ({output.sqnr_db:.1f} dB SQNR): "
-                "check the normalization, and measure the accuracy before you ship this file"
-            )
 
 
 def type_counts(model: _graph.Model, plan: Plan) -> dict[str, Any]:
@@ -65,7 +56,10 @@ def type_counts(model: _graph.Model, plan: Plan) -> dict[str, Any]:
 def _type_of(node: _graph.Node) -> str | None:
     if computes_in_float(node):
         return "float"
-    types = {tensor.dtype for tensor in (*node.present_inputs, *node.outputs) if tensor.is_quantized}
+    # A SOFTMAX that reads int8 and writes int16 is an int8 kernel.
+    types = {t.dtype for t in node.present_inputs if t.is_quantized} or {
+        t.dtype for t in node.outputs if t.is_quantized
+    }
     if not types or node.op in CONVERSIONS:
         return None
     return next((str(dtype) for dtype in (DType.INT16, DType.UINT8) if dtype in types), "int8")
@@ -78,6 +72,7 @@ def page(reference: Model, content: Content, samples: Sequence[Sample], plan: Pl
     comparison = ComparisonJob(reference, [Model(content)], "litert").run(samples, reasons)
     warnings = [
         "These figures are from calibration samples, so they are a check and not an evaluation.",
+        *report.problems,
         *comparison.warnings,
         *report.warnings,
         *(f"repaired: {each}" for each in report.repairs),

@@ -1,154 +1,233 @@
-"""From a calibrated model to the one that is written: accuracy methods, then the search for a goal."""
+"""From a calibrated model to the file that is written: accuracy methods, then the search for a goal."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from quantizer import _graph
 from quantizer._api.building import build
+from quantizer._api.checking import Check, repair_margin, ruins
 from quantizer._api.goals import Gauge, margin
+from quantizer._api.remedies import interface_causes
 from quantizer._data import Sample
-from quantizer._evaluation import Runner
-from quantizer._formats import read_model
-from quantizer._reporting.report import Goal, MethodGain
-from quantizer._runtime.control import has_state, obstacle_to_stepping
-from quantizer._tuning.draft import Draft
+from quantizer._evaluation.judge import Judgement
+from quantizer._runtime.control import obstacle_to_stepping
+from quantizer._tuning.columns import scale_columns
+from quantizer._tuning.draft import Built, Draft
 from quantizer._tuning.effects import measure_effects
-from quantizer._tuning.evidence import FEWEST_FITTED, FEWEST_SAMPLES, Evidence, split
-from quantizer._tuning.judge import Judge
+from quantizer._tuning.evidence import Evidence
+from quantizer._tuning.holdout import FEWEST_FITTED, FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, RangesSet
 from quantizer._tuning.ladder import Types, build_ladder
 from quantizer._tuning.room import make_room
+from quantizer._tuning.scorer import HoldoutScorer
 from quantizer._tuning.search import Outcome, search, with_types
 from quantizer._tuning.sweep import Fit, fit_layers
-from quantizer._tuning.tuner import METHODS, RANGES, ROOM, Tuned, tune
+from quantizer._tuning.tuner import METHODS, RANGES, ROOM, Trial, Tuned, tune
 from quantizer._tuning.weight_ladder import build_weight_ladder
 
 EFFORTS = ("fast", "default", "max")
 _PROBED = {"fast": 16, "default": 16, "max": 64}
 _REPLAYS = 4
+_WORTH_RAISING_DB = 3.0  # Where the goal is out of reach. Of what can be had, the last third of it is left.
 
 
-@dataclass
+@dataclass(frozen=True)
+class Attempt:
+    """The methods' work on one draft."""
+
+    start: Draft
+    tuned: Tuned
+    types: Types = field(default_factory=dict)  # Raised by the search. Nodes of `tuned.draft`.
+
+
+@dataclass(frozen=True)
 class Tuning:
-    draft: Draft  # Ready to be built.
-    checked: Sequence[Sample]  # Those that are fit to measure it by.
-    methods: list[MethodGain] = field(default_factory=list)
-    raised: dict[_graph.Node, str] = field(default_factory=dict)  # By the search. Nodes of the first draft.
+    file: Built
+    judgements: list[Judgement] | None = None  # Those of the default goal.
+    # For an honest figure: samples that set no range of this file. It may be `file` made anew without them.
+    unseen: tuple[Built, Sequence[Sample]] | None = None
+    methods: tuple[Trial, ...] = ()
+    raised: Types = field(default_factory=dict)  # Nodes of the first draft.
     warnings: list[str] = field(default_factory=list)
 
 
-def runner_of(draft: Draft) -> Runner:
-    """In LiteRT, as most users will run it."""
-    draft = draft.copy()
-    content = build(draft.model, draft.plan)
-    return Runner(read_model(content), content)
+Margin = Callable[[Built], float]  # By how much a file beats its goal. Negative where it misses it.
 
 
 class Tuner:
     def __init__(
-        self,
-        draft: Draft,
-        samples: Sequence[Sample],
-        effort: str,
-        *,
-        has_ranges: bool,
-        say: Callable[[str], None],
+        self, draft: Draft, check: Check, effort: str, *, has_ranges: bool, say: Callable[[str], None]
     ) -> None:
         """`has_ranges` says that the user chose a range method, which then stands."""
-        self._start, self._samples, self._effort, self._say = draft, samples, effort, say
+        self._start, self._check, self._parts, self._effort, self._say = (
+            draft,
+            check,
+            check.parts,
+            effort,
+            say,
+        )
         self._methods = [name for name in METHODS if not (has_ranges and name in (ROOM, RANGES))]
         self._obstacle = obstacle_to_stepping(draft.model)
-        halves = split(samples)
-        self._uses_methods = effort != "fast" and not self._obstacle and len(halves[0]) >= FEWEST_FITTED
-        self._fitted_on, self._held_out = halves if self._uses_methods else (samples, samples)
-
-    @property
-    def sample_sets(self) -> list[Sequence[Sample]]:
-        """The held-out ones are unbiased, and all together are less at the mercy of one sample."""
-        is_split = self._uses_methods and not has_state(self._start.model)
-        return [self._held_out, self._samples] if is_split else [self._samples]
+        self.uses_methods = (
+            effort != "fast" and not self._obstacle and len(self._parts.fitted) >= FEWEST_FITTED
+        )
+        self._warnings = self._why_no_methods()
 
     def run(self, gauge: Gauge | None, *, is_replayable: bool) -> Tuning:
-        """With `is_replayable`, a recipe of the raised types gives the very same model."""
-        result = Tuning(self._start, self._samples, warnings=self._why_no_methods())
-        if not (self._uses_methods or gauge) or self._obstacle:
-            return result
-        warm_up = self._fitted_on if self._uses_methods and has_state(self._start.model) else []
-        judge = Judge(self._start.model, warm_up, self._held_out)
-        evidence = Evidence(self._fitted_on, judge, _PROBED[self._effort])
-        tuned = self._tune(self._start, evidence)
-        result.draft, result.checked = tuned.fitted, self.sample_sets[0]
-        if gauge:
-            tuned = self._reach(gauge, tuned, evidence, result, is_replayable)
-        result.methods = [
-            MethodGain(
-                name=each.method, gain_db=each.gain_db and round(each.gain_db, 2), is_kept=each.is_kept
+        """Without a gauge, the default goal holds. With `is_replayable`, a recipe gives the same file."""
+        if not self._parts.samples:
+            return Tuning(build(self._start))
+        attempt = self._attempt(self._start)
+        file = first = build(attempt.tuned.fitted)
+        found = self._check(file.runner()) if gauge is None else None
+        if gauge and not self._obstacle:
+            attempt, file = self._reach(attempt, file, partial(self._goal_margin, gauge), is_replayable)
+        elif found and self._can_repair(file, found):
+            attempt, file = self._reach(
+                attempt, file, partial(self._repair_margin, found), is_replayable, found
             )
-            for each in tuned.trials
-        ]
-        return result
+            found = found if file is first else self._check(file.runner())
+        raised = _moved(attempt.types, self._start)
+        return Tuning(file, found, self._unseen(attempt, file), attempt.tuned.trials, raised, self._warnings)
 
-    def _tune(self, draft: Draft, evidence: Evidence) -> Tuned:
-        if not self._uses_methods:
-            return Tuned(draft, Fit(), draft)
-        return tune(
-            draft,
+    def _attempt(self, start: Draft) -> Attempt:
+        if not self.uses_methods:
+            return Attempt(start, Tuned(start, Fit(), start))
+        # With few samples, the choices must allow for what the ranges clip, and the file must use them all.
+        is_ample, evidence = self._parts.is_ample, self._evidence(start)
+        tuned = tune(
+            start if is_ample else RangesSet(start, self._parts).undone(),
             evidence,
             self._methods,
             is_thorough=self._effort == "max",
             announce=lambda name: self._say(f"Trying {name}"),
         )
+        return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(evidence)))
+
+    def _with_all(self, evidence: Evidence) -> Evidence:
+        return replace(evidence, samples=self._parts.samples)
+
+    def _evidence(self, draft: Draft) -> Evidence:
+        return Evidence(self._parts.fitted, HoldoutScorer(draft.model, self._parts), _PROBED[self._effort])
+
+    def _can_repair(self, file: Built, found: list[Judgement]) -> bool:
+        if not ruins(found) or self._effort == "fast" or self._obstacle:
+            return False
+        return not any(cause.is_ruin_alone for cause in interface_causes(self._check, file.runner(), found))
+
+    def _goal_margin(self, gauge: Gauge, file: Built) -> float:
+        goal = gauge(file.runner())
+        self._say(f"Searching: {goal}")
+        return margin(goal)
+
+    def _repair_margin(self, before: list[Judgement], file: Built) -> float:
+        self._say(f"Repairing: {ruins(before)[0]}")
+        return repair_margin(self._check(file.runner()), before)
 
     def _reach(
-        self, gauge: Gauge, tuned: Tuned, evidence: Evidence, result: Tuning, is_replayable: bool
-    ) -> Tuned:
-        def margin_of(draft: Draft) -> float:
-            goal: Goal = gauge(runner_of(draft))
-            self._say(f"Searching: {goal}")
-            return margin(goal)
+        self,
+        attempt: Attempt,
+        file: Built,
+        margin_of: Margin,
+        is_replayable: bool,
+        ruined: list[Judgement] | None = None,
+    ) -> tuple[Attempt, Built]:
+        start = Outcome(-1, file, margin_of(file))
+        # No recipe could say that the columns were scaled.
+        if start.margin < 0 and self.uses_methods and not is_replayable:
+            attempt, start = self._with_scaled_columns(attempt, start, margin_of)
+        if start.margin >= 0:
+            return attempt, start.file
 
-        best = Outcome(-1, tuned.fitted, margin_of(tuned.fitted))
-        if best.margin >= 0:
-            return tuned
-        plan = tuned.draft.solved()
-        ladder_of = build_ladder if plan.settings.scheme.needs_data else build_weight_ladder
-        effects = measure_effects(tuned.draft, plan, evidence, corrects_biases=tuned.fit.biases)
-        ladder = ladder_of(tuned.draft.model, plan, effects)
+        evidence = self._evidence(attempt.start)
+        evidence.scorer.emphasize(self._check(start.file.runner()))
+        if not (self.uses_methods and self._parts.is_ample):
+            evidence = self._with_all(evidence)
+        ladder = _ladder(attempt.tuned, evidence)
 
-        def fitted_with(types: Types) -> Draft:
-            draft = with_types(tuned.draft, types)
-            if self._uses_methods and ROOM in self._methods:
-                draft = make_room(draft, evidence, only_int16=True) or draft
-            return fit_layers(draft, evidence, tuned.fit)
+        def file_with(types: Types) -> Built:
+            return build(self._fitted_with(attempt.tuned, types, evidence))
 
-        best = search(best, ladder, fitted_with, margin_of)
+        best = search(start, ladder, file_with, margin_of)
+        if ruined and best.margin < 0:  # The best file may have every layer raised, for next to nothing.
+            enough = best.margin - _WORTH_RAISING_DB / 3
+            is_worth_it = best.margin > start.margin + _WORTH_RAISING_DB
+            lower = replace(start, margin=start.margin - enough)
+            best = (
+                search(lower, ladder, file_with, lambda each: margin_of(each) - enough)
+                if is_worth_it
+                else start
+            )
         if best.rung < 0:
-            return tuned
-        result.draft, result.raised = best.fitted, self._in_start(ladder[best.rung])
-        if not (self._uses_methods and (is_replayable or best.margin < 0)):
-            return tuned
+            return attempt, start.file
+        found = replace(attempt, types=ladder[best.rung]), best.file
+        if self.uses_methods and (is_replayable or best.margin < 0):
+            return self._retuned(attempt.start, ladder, best, margin_of, is_replayable) or found
+        return found
 
-        # The methods choose differently once they know the types from the outset, as with a recipe.
+    def _with_scaled_columns(
+        self, attempt: Attempt, start: Outcome, margin_of: Margin
+    ) -> tuple[Attempt, Outcome]:
+        if scaled := scale_columns(attempt.start, self._parts.samples):
+            other = self._attempt(scaled)
+            file = build(other.tuned.fitted)
+            if (reached := margin_of(file)) >= min(start.margin + _WORTH_RAISING_DB, 0):
+                return other, Outcome(-1, file, reached)
+        return attempt, start
+
+    def _retuned(
+        self, start: Draft, ladder: list[Types], best: Outcome, margin_of: Margin, is_replayable: bool
+    ) -> tuple[Attempt, Built] | None:
+        """The methods choose differently once they know the types from the outset, as with a recipe."""
         steps = (best.rung + step**2 * max(len(ladder) // 32, 1) for step in range(_REPLAYS))
         rungs = [min(rung, len(ladder) - 1) for rung in steps] if is_replayable else [len(ladder) - 1]
         for rung in dict.fromkeys(rungs):
-            raised = self._in_start(ladder[rung])
-            again = self._tune(with_types(self._start, raised, as_recipe=True), evidence)
-            if margin_of(again.fitted) >= min(best.margin, 0):
-                result.draft, result.raised = again.fitted, raised
-                return again
+            raised = _moved(ladder[rung], start)
+            again = self._attempt(with_types(start, raised, as_recipe=True))
+            file = build(again.tuned.fitted)
+            if margin_of(file) >= min(best.margin, 0):
+                return replace(again, types=_moved(raised, again.tuned.draft)), file
         if is_replayable:
-            result.warnings.append(
+            self._warnings.append(
                 "with the saved recipe the accuracy methods choose otherwise, and reach less"
             )
-        return tuned
+        return None
 
-    def _in_start(self, types: Types) -> dict[_graph.Node, str]:
-        """Methods replace and add operators, but keep the names of the tensors."""
-        by_name = {node.name: name for node, name in types.items()}
-        return {node: by_name[node.name] for node in self._start.model.nodes() if node.name in by_name}
+    def _fitted_with(self, tuned: Tuned, types: Types, evidence: Evidence) -> Draft:
+        draft = with_types(tuned.draft, types)
+        if types and self.uses_methods and ROOM in self._methods:
+            draft = make_room(draft, evidence, only_int16=True) or draft
+        return fit_layers(draft, evidence, tuned.fit)
+
+    def _unseen(self, attempt: Attempt, file: Built) -> tuple[Built, Sequence[Sample]] | None:
+        parts, tuned = self._parts, attempt.tuned
+        if file.plan.needs_data and (self._obstacle or not parts.fitted):
+            return None
+        ranges, held_out = RangesSet(attempt.start, parts), parts.typical(parts.held_out)
+        is_fitted_on_all = not parts.is_ample and (tuned.steps or tuned.fit != Fit())
+        if not is_fitted_on_all and len(ranges.setting_none) >= min(len(held_out), 2 * FEWEST_FOR_A_FIGURE):
+            return file, ranges.setting_none
+        if not (self.uses_methods or attempt.types):
+            return build(ranges.undone()), held_out
+        evidence = self._evidence(attempt.start)
+        tuned = tuned.repeated(ranges.undone(), evidence, fits=False)
+        return build(self._fitted_with(tuned, _moved(attempt.types, tuned.draft), evidence)), held_out
 
     def _why_no_methods(self) -> list[str]:
-        if self._effort == "fast" or self._uses_methods or not self._samples:
+        if self._effort == "fast" or self.uses_methods or not self._parts.samples:
             return []
         reason = self._obstacle or f"they need {FEWEST_SAMPLES} different samples"
         return [f"the accuracy methods were left out, since {reason}"]
+
+
+def _ladder(tuned: Tuned, evidence: Evidence) -> list[Types]:
+    plan = tuned.draft.solved()
+    ladder_of = build_ladder if plan.settings.scheme.needs_data else build_weight_ladder
+    effects = measure_effects(tuned.draft, plan, evidence, corrects_biases=tuned.fit.biases)
+    return ladder_of(tuned.draft.model, plan, effects)
+
+
+def _moved(types: Types, draft: Draft) -> dict[_graph.Node, str]:
+    """To another draft. Methods replace and add operators, but keep the names of the tensors."""
+    by_name = {node.name: name for node, name in types.items()}
+    return {node: by_name[node.name] for node in draft.model.nodes() if node.name in by_name}

@@ -30,7 +30,8 @@ def choose_range(observer: Observer, method: str) -> Observed:
         # A tensor that is nearly always zero would lose all of its other values.
         chosen = wanted if wanted.width else extremes
     with_fills = extremes.union(observer.with_fills)
-    return Observed(chosen, extremes, with_fills, observer.saw_nan, observer.ordinary, observer.least_huge)
+    masks, runners_up = (observer.ordinary, observer.least_huge), (observer.lowest, observer.highest)
+    return Observed(chosen, extremes, with_fills, observer.saw_nan, *masks, *runners_up)
 
 
 def _wanted(observer: Observer, method: str) -> Range:

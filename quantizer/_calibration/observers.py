@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,7 @@ from quantizer._numerics.qparams import FILL_MAGNITUDE
 from quantizer._numerics.statistics import MASK_MAGNITUDE
 
 BINS = 2**16
+_RUNNERS_UP = 8
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Observer:
     with_fills: Range | None = None
     ordinary: Range | None = None  # Of the values below MASK_MAGNITUDE.
     least_huge: float = math.inf
+    lowest: tuple[float, ...] = ()  # See `Observed`.
+    highest: tuple[float, ...] = ()
     _in_sample: Range | None = None
 
     def observe(self, values: Array) -> None:
@@ -82,9 +86,16 @@ class Observer:
 
     def end_sample(self) -> None:
         self.extremes = _union(self._in_sample, self.extremes)
-        if self._in_sample and self.spans is not None:
-            self.spans.extend(self._in_sample)
+        if self._in_sample:
+            self.rank([self._in_sample.low], [self._in_sample.high])
+            if self.spans is not None:
+                self.spans.extend(self._in_sample)
         self._in_sample = None
+
+    def rank(self, lows: Iterable[float], highs: Iterable[float]) -> None:
+        """Takes the extremes of further samples among the runners-up."""
+        self.lowest = tuple(sorted([*self.lowest, *lows])[:_RUNNERS_UP])
+        self.highest = tuple(sorted([*self.highest, *highs], reverse=True)[:_RUNNERS_UP])
 
     def merge(self, later: "Observer") -> None:
         self.is_reached |= later.is_reached
@@ -93,6 +104,7 @@ class Observer:
         self.with_fills = _union(later.with_fills, self.with_fills)
         self.ordinary = _union(later.ordinary, self.ordinary)
         self.least_huge = min(self.least_huge, later.least_huge)
+        self.rank(later.lowest, later.highest)
         if self.histogram and later.histogram:
             self.histogram.merge(later.histogram)
         if self.spans is not None and later.spans:

@@ -186,6 +186,7 @@ def _observers(figures: Array, bins: Array, counts: Array, spans: Array) -> list
             (bool(is_reached), bool(saw_nan)),
         )
         observers.append(Observer(histogram, own_spans, *flags, extremes, with_fills, ordinary, least_huge))
+        observers[-1].rank(own_spans[::2], own_spans[1::2])
     return observers
 
 

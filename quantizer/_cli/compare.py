@@ -63,8 +63,9 @@ def command(
 def _misses(comparison: Comparison, min_sqnr: float | None, max_drop: float | None) -> Iterator[str]:
     for model in comparison.models:
         for output in model.outputs:
-            if min_sqnr is not None and not output.sqnr_db >= min_sqnr:
-                yield f"{model.name}: {output.name} has {output.sqnr_db:.1f} dB, below {min_sqnr:g}"
+            if min_sqnr is not None and not (least := output.least_sqnr_db or 0) >= min_sqnr:
+                part = "a slice of " * (least < output.sqnr_db)
+                yield f"{model.name}: {part}{output.name} has {least:.1f} dB, below {min_sqnr:g}"
         if max_drop is not None:
             if model.drop is None:
                 raise DataError("--max-drop needs labels that fit the classes of the first output")

@@ -9,6 +9,7 @@ import click
 from quantizer._cli import options, planning_options, worker_options
 from quantizer._cli.calibrate import stats_option
 from quantizer._cli.output import GOAL_MISSED, say_aside, say_result
+from quantizer._errors import AccuracyError
 from quantizer._files import check_destination, format_named_by
 
 
@@ -89,7 +90,10 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     written = [path.resolve() for path in (output, settings["report"], settings["save_recipe"]) if path]
     if len(set(written)) < len(written):
         raise click.UsageError("two of -o, --report and --save-recipe name the same file")
-    result = quantize(loaded, calib, progress=True, **settings)
+    try:
+        result = quantize(loaded, calib, progress=True, **settings)
+    except AccuracyError as error:
+        result = error.result
     result.save(output)
 
     report = result.report
@@ -101,5 +105,7 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
             say_aside(f"Normalization: {normalization}")
     for warning in report.warnings:
         say_aside(f"warning: {warning}")
-    if report.goal and not report.goal.is_met:
+    for problem in report.problems:
+        say_aside(f"error: do not ship this file: {problem}")
+    if report.problems or (report.goal and not report.goal.is_met):
         sys.exit(GOAL_MISSED)

@@ -1,7 +1,6 @@
 """How far a quantized model is from the float one, where the loss arises, and what to do about it."""
 
-from quantizer._evaluation.fidelity import measure_sqnr
 from quantizer._evaluation.keeping import SampleKeeper
 from quantizer._evaluation.runner import Runner
 
-__all__ = ["Runner", "SampleKeeper", "measure_sqnr"]
+__all__ = ["Runner", "SampleKeeper"]

@@ -28,9 +28,10 @@ def advise(
             f"The file breaks {counted(len(violations), 'rule')} of the format, such as {violations[0]}. "
             "`quantize inspect` lists them; quantize the float model again."
         )
+    advice += [f"The output {output.ruin}." for output in outputs if output.ruin and not output.weak_slices]
     advice += [
         f"The slice {part.start}:{part.stop} on axis {part.axis} of {shorten(output.name)} has only "
-        f"{part.sqnr_db:.0f} dB. If it is concatenated with larger values, use --output-type float32."
+        f"{part.sqnr_db:.0f} dB. If it shares a scale with larger values, use --output-type float32."
         for output in outputs
         for part in output.weak_slices[:1]
     ]

@@ -1,15 +1,15 @@
 """A bounded choice of samples from a stream that can be read only once."""
 
 import hashlib
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from quantizer._data import Sample
+from quantizer._evaluation.rarity import features
 
 KEPT_BYTES = 2**28  # For each signature.
+_EXTREME_EVERY = 4
 
 
 def content_hash(sample: Sample) -> int:
@@ -20,25 +20,39 @@ def content_hash(sample: Sample) -> int:
     return int.from_bytes(digest.digest())
 
 
+@dataclass(frozen=True)
+class _Entrant:
+    sample: Sample
+    rank: int  # Its hash, or its place in the stream.
+    extents: list[float]  # Each feature and its negative. Empty where only the rank counts.
+
+    def beats(self, holder: "_Entrant", slot: int) -> bool:
+        if self.extents and slot % _EXTREME_EVERY == _EXTREME_EVERY - 1:
+            at = slot // _EXTREME_EVERY % len(self.extents)
+            return (self.extents[at], holder.rank) > (holder.extents[at], self.rank)
+        return self.rank < holder.rank
+
+
 @dataclass
 class _Shelf:
-    """The samples of one signature, by rank. Nothing is kept from the lowest rank that was dropped."""
+    """The samples of one signature. Each slot holds its favourite among those that no earlier slot took."""
 
-    ranks: list[int] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    closed_from: int = 2**256
+    slots: list[_Entrant] = field(default_factory=list)
+    largest: int = 1  # In bytes.
 
-    def close_from(self, rank: int) -> None:
-        self.closed_from = min(self.closed_from, rank)
-        at = bisect_left(self.ranks, rank)
-        del self.ranks[at:], self.samples[at:], self.sizes[at:]
+    def offer(self, entrant: _Entrant) -> None:
+        if all(entrant.rank != holder.rank for holder in self.slots):
+            for slot, holder in enumerate(self.slots):
+                if entrant.beats(holder, slot):
+                    self.slots[slot], entrant = entrant, holder
+            self.slots.append(entrant)
 
 
 class SampleKeeper:
-    """Keeps, for each signature, the samples whose content has the lowest hashes, each once.
+    """Keeps, for each signature, three typical samples for each extreme one, and none twice.
 
-    So order and sharding do not matter, and a smaller limit gives a prefix of what a larger one gives.
+    The typical ones have the lowest hashes, and each extreme one leads in one of the `features`. So order and
+    sharding do not matter, and a smaller limit gives some of what a larger one gives.
     With `in_order`, for a model with state, it keeps the first ones instead.
     """
 
@@ -58,8 +72,11 @@ class SampleKeeper:
 
     def add(self, sample: Sample) -> None:
         self.seen += sample.count
-        if self._limit:
-            self._keep(self.seen if self._in_order else content_hash(sample), sample)
+        if self._limit and self._in_order:
+            self._keep(_Entrant(sample, self.seen, []))
+        elif self._limit:
+            extents = [sign * feature for feature in features(sample).tolist() for sign in (1, -1)]
+            self._keep(_Entrant(sample, content_hash(sample), extents))
 
     def watch(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
@@ -70,28 +87,28 @@ class SampleKeeper:
         """Take in a keeper of the same limits that watched another part of the stream."""
         offset = self.seen if self._in_order else 0
         for key, shelf in later._shelves.items():
-            self._shelves[key].close_from(shelf.closed_from + offset)
-            for rank, sample in zip(shelf.ranks, shelf.samples, strict=True):
-                self._keep(rank + offset, sample)
+            self._shelves[key].largest = max(self._shelves[key].largest, shelf.largest)
+            for each in shelf.slots:
+                self._keep(_Entrant(each.sample, each.rank + offset, each.extents))
         self.seen += later.seen
 
     @property
     def samples(self) -> list[Sample]:
-        ranked = [
-            (rank, key or "", sample)
-            for key, shelf in self._shelves.items()
-            for rank, sample in zip(shelf.ranks, shelf.samples, strict=True)
-        ]
-        return [sample for *_, sample in sorted(ranked, key=lambda each: each[:2])]
+        """In an order in which any run of them has its share of the extremes."""
+        placed = []
+        for key, shelf in self._shelves.items():
+            goes_by_rank = self._in_order or len(shelf.slots) < self._room(shelf)
+            placed += [
+                (each.rank if goes_by_rank else slot, key or "", each.sample)
+                for slot, each in enumerate(shelf.slots)
+            ]
+        return [sample for *_, sample in sorted(placed, key=lambda each: each[:2])]
 
-    def _keep(self, rank: int, sample: Sample) -> None:
-        shelf = self._shelves[sample.entry.key]
-        at = bisect_left(shelf.ranks, rank)
-        if rank >= shelf.closed_from or shelf.ranks[at : at + 1] == [rank]:
-            return
-        shelf.ranks.insert(at, rank)
-        shelf.samples.insert(at, sample)
-        shelf.sizes.insert(at, sum(array.nbytes for array in sample.arrays))
-        fitting = sum(total <= self._max_bytes for total in accumulate(shelf.sizes))
-        if (room := max(min(self._limit, fitting), 1)) < len(shelf.ranks):
-            shelf.close_from(shelf.ranks[room])
+    def _keep(self, entrant: _Entrant) -> None:
+        shelf = self._shelves[entrant.sample.entry.key]
+        shelf.largest = max(shelf.largest, sum(array.nbytes for array in entrant.sample.arrays))
+        shelf.offer(entrant)
+        del shelf.slots[self._room(shelf) :]
+
+    def _room(self, shelf: _Shelf) -> int:
+        return max(min(self._limit, self._max_bytes // shelf.largest), 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer._data import Sample
-from quantizer._evaluation.outputs import class_numbers, class_scores
+from quantizer._evaluation.accuracy import class_numbers, class_scores
 from quantizer._evaluation.runner import Runner
 from quantizer._numerics import Array
 

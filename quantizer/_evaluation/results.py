@@ -23,11 +23,19 @@ class WeakSlice(Errors):
 
 @dataclass(frozen=True, kw_only=True)
 class OutputErrors(Errors):
-    """The cosine is the mean over the samples."""
+    """An output, or the tensor in front of a selection. The cosine is the mean over the samples."""
 
     name: str
     signature: str | None
     weak_slices: list[WeakSlice]
+    kind: str = "values"  # Or probabilities, logits or confidences, which have the next two figures.
+    agreement: float | None = None
+    kl: float | None = None
+    in_front_of: str | None = None
+    least_sqnr_db: float | None = None  # Of the whole, and of each slice that its figure would hide.
+    worst_sample: str | None = None
+    worst_sqnr_db: float | None = None
+    ruin: str | None = None  # What was lost, if the output no longer does its job.
 
 
 @dataclass(frozen=True, kw_only=True)

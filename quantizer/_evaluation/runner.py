@@ -1,5 +1,6 @@
 """A model that takes and gives real values, whatever the types of its interface."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ import numpy as np
 
 from quantizer._data import Sample
 from quantizer._errors import ModelError
-from quantizer._formats import Content
+from quantizer._evaluation.heads import inner_tensors, with_inner_outputs
+from quantizer._formats import Content, write_model
 from quantizer._graph import EntryPoint, Model, Port, Tensor, entry_points
 from quantizer._numerics import Array
 from quantizer._runtime import open_engine
@@ -38,13 +40,27 @@ def counterparts(wanted: Sequence[Port], own: Sequence[Port]) -> list[int]:
 
 
 class Runner:
-    """Inputs and outputs are in the order of the model that the samples were read for."""
+    """Inputs and outputs are in the order of the model that the samples were read for.
+
+    A fused recurrent layer starts each sample from zero, as in calibration.
+    """
 
     def __init__(self, model: Model, content: Content, device: str = "litert") -> None:
         self.model = model
-        engine = open_engine(model, content, device, threads=1, strict=False)
         self._entries = {entry.key: entry for entry in entry_points(model)}
-        self._steps = {entry: engine.runner(entry) for entry in self._entries.values()}
+        self._inner = {entry: inner_tensors(entry.graph) for entry in self._entries.values()}
+        running = with_inner_outputs(model)
+        content = content if running is model else write_model(running)
+        engine = open_engine(running, content, device, threads=1, strict=False, forgetful=True)
+        self._steps = {self._entries[entry.key]: engine.runner(entry) for entry in entry_points(running)}
+
+    def pairs_inside_with(self, other: "Runner") -> bool:
+        """Another tool may have rewritten a selection, and then only the outputs can be compared."""
+        ours, theirs = (
+            [[math.prod(tensor.shape) for tensor in tensors] for tensors in runner._inner.values()]
+            for runner in (self, other)
+        )
+        return ours == theirs
 
     def entry_for(self, sample: Sample) -> EntryPoint:
         """Tools add and rename the signature of a model that has only one."""
@@ -71,12 +87,19 @@ class Runner:
         return [encoded(by_position[position], port.tensor) for position, port in enumerate(ports)]
 
     def run(self, sample: Sample) -> list[Array]:
+        return self.run_to_judge(sample)[: len(sample.entry.outputs)]
+
+    def run_to_judge(self, sample: Sample) -> list[Array]:
+        """The outputs, and then the inner tensors that the judge needs."""
+        results = self.results(sample)
+        outputs = [results[at] for at in counterparts(sample.entry.outputs, self.entry_for(sample).outputs)]
+        return outputs + results[len(outputs) :]
+
+    def results(self, sample: Sample) -> list[Array]:
+        """In this model's own order."""
         entry = self.entry_for(sample)
-        results = self._steps[entry](self.inputs_for(sample))
-        return [
-            real_values(results[at], entry.outputs[at].tensor)
-            for at in counterparts(sample.entry.outputs, entry.outputs)
-        ]
+        tensors = [*entry.graph.outputs, *self._inner[entry]]
+        return list(map(real_values, self._steps[entry](self.inputs_for(sample)), tensors))
 
     def latency_ms(self, sample: Sample) -> float:
         step, inputs, times = self._steps[self.entry_for(sample)], self.inputs_for(sample), []

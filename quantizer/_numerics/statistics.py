@@ -22,6 +22,9 @@ class Observed:
     saw_nan: bool = False
     ordinary: Range | None = None  # Of the values below MASK_MAGNITUDE.
     least_huge: float = math.inf  # The smallest magnitude among the rest.
+    # The extremes of the few samples that went furthest, from the outside in.
+    lowest: tuple[float, ...] = ()
+    highest: tuple[float, ...] = ()
 
     @property
     def mask_sign(self) -> int:

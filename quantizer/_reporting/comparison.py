@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from quantizer._evaluation.results import ModelFigures, QuantizedFigures
+from quantizer._evaluation.results import Errors, ModelFigures, OutputErrors, QuantizedFigures
 from quantizer._text import counted, printable, shorten, size_text, table
 
 _COLUMNS = 100
@@ -81,30 +81,43 @@ def summary_rows(comparison: Comparison, name_width: int) -> list[list[str]]:
             metric,
         )
         rows.append([shorten(model.name, name_width), *figures, *against])
-    header = ["model", "size", "ms", "top-1", "top-5", "metric", "agrees", "drop (95%)"]
+    return _filled(["model", "size", "ms", "top-1", "top-5", "metric", "agrees", "drop (95%)"], rows)
+
+
+def output_rows(model: QuantizedFigures, name_width: int) -> list[list[str]]:
+    """With a header, and without the columns that no output has."""
+    rows = []
+    for output in model.outputs:
+        name = shorten(output.name, name_width) if not output.in_front_of else _inner_name(output, name_width)
+        choices = number(output.agreement), "" if output.kl is None else f"{output.kl:.2g}"
+        rows.append([name, *_error_cells(output), number(output.worst_sqnr_db), *choices])
+        rows += [
+            [f"  {part.start}:{part.stop} on axis {part.axis}", *_error_cells(part), "", "", ""]
+            for part in output.weak_slices
+        ]
+    return _filled(["output", "SQNR dB", "cosine", "mean error", "largest", "worst dB", "agrees", "KL"], rows)
+
+
+def _inner_name(output: OutputErrors, width: int) -> str:
+    return f"{shorten(output.name, width // 2)} -> {shorten(output.in_front_of or '', width // 2 - 4)}"
+
+
+def _error_cells(errors: Errors) -> list[str]:
+    return [
+        number(errors.sqnr_db),
+        number(errors.cosine, 4),
+        f"{errors.mean_error:.3g}",
+        f"{errors.max_error:.3g}",
+    ]
+
+
+def _filled(header: list[str], rows: list[list[str]]) -> list[list[str]]:
     filled = [at for at in range(len(header)) if any(row[at] for row in rows)]
     return [[row[at] for at in filled] for row in (header, *rows)]
 
 
-def output_rows(model: QuantizedFigures, name_width: int) -> list[list[str]]:
-    rows = [["output", "SQNR dB", "cosine", "mean error", "largest"]]
-    for output in model.outputs:
-        parts = [(f"  {part.start}:{part.stop} on axis {part.axis}", part) for part in output.weak_slices]
-        for name, each in ((shorten(output.name, name_width), output), *parts):
-            rows.append(
-                [
-                    name,
-                    number(each.sqnr_db),
-                    number(each.cosine, 4),
-                    f"{each.mean_error:.3g}",
-                    f"{each.max_error:.3g}",
-                ]
-            )
-    return rows
-
-
 def _details(model: QuantizedFigures) -> list[str]:
-    lines = table(output_rows(model, name_width=40))
+    lines = table(output_rows(model, name_width=32))
     if ranked := [layer for layer in model.layers if layer.effect_db is not None][:_LAYERS_SHOWN]:
         header = ["#", "operator", "layer", "effect", "weights", "activ.", "own", "clipped", "codes"]
         rows = [

@@ -1,6 +1,7 @@
 """The summary of one quantization. schema/report.schema.json is generated from these classes."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -21,11 +22,19 @@ class FallbackOperator:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputFidelity:
-    """One output against the float model's. 200 dB means no difference."""
+    """One output, or the tensor in front of a selection, against the float model's. 200 dB is exact."""
 
     name: str
     signature: str | None
     sqnr_db: float
+    kind: str = "values"  # Or probabilities, logits or confidences, which have the next two figures.
+    agreement: float | None = None
+    kl: float | None = None
+    in_front_of: str | None = None
+    least_sqnr_db: float | None = None  # Of the whole, and of each slice that its figure would hide.
+    worst_sample: str | None = None
+    worst_sqnr_db: float | None = None
+    unusual_sqnr_db: float | None = None  # On the samples that are unlike most others, if there are any.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,19 +90,24 @@ class Report:
     compressed_weights: dict[str, int] = field(default_factory=dict)  # Of float operators, by type.
     methods: list[MethodGain] = field(default_factory=list)
     goal: Goal | None = None
+    is_conclusive: bool = True  # Whether enough samples were held out for `outputs` to mean something.
+    problems: list[str] = field(default_factory=list)  # Why the default goal was missed, and what would help.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
-        return "\n".join([summary(self), *(f"warning: {printable(warning)}" for warning in self.warnings)])
+        notes = [
+            *(f"warning: {each}" for each in self.warnings),
+            *(f"error: {each}" for each in self.problems),
+        ]
+        return printable("\n".join([summary(self), *notes]))
 
 
 def summary(report: Report) -> str:
     """Without the warnings, which the command sends to stderr."""
     share = report.quantized_bytes / report.float_bytes
     ignored = f" ({counted(report.ignored_files, 'other file')} ignored)" if report.ignored_files else ""
-    checked = counted(report.checked_samples, "calibration sample")
     calibration = f"{counted(report.samples, 'sample')}{ignored}"
     more_repairs = len(report.repairs) - _REPAIRS_SHOWN
     sections = {
@@ -111,13 +125,29 @@ def summary(report: Report) -> str:
         "Methods": list(map(_method_line, report.methods)),
         "Repairs": report.repairs[:_REPAIRS_SHOWN]
         + [f"and {more_repairs} more (see --json)"] * (more_repairs > 0),
-        "SQNR": [
-            f"{output.sqnr_db:.1f} dB  {shorten(output.name)}  (on {checked})" for output in report.outputs
-        ],
+        "SQNR": list(_output_lines(report)),
         "Goal": [f"{'met' if report.goal.is_met else 'NOT MET'}: {report.goal}"] if report.goal else [],
     }
     rows = [("" if at else title, line) for title, lines in sections.items() for at, line in enumerate(lines)]
     return printable("\n".join(table(rows)))
+
+
+def _output_lines(report: Report) -> Iterator[str]:
+    if not report.is_conclusive:
+        yield from ["too few samples to tell"] * bool(report.samples)
+        return
+    for output in report.outputs:
+        place = f" in front of {output.in_front_of}" if output.in_front_of else ""
+        checked = counted(report.checked_samples, "held-out sample")
+        yield f"{output.sqnr_db:.1f} dB  {shorten(output.name)}{place}  (on {checked})"
+        if output.unusual_sqnr_db is not None:
+            yield f"{output.unusual_sqnr_db:.1f} dB  on the unusual samples"
+        details = [f"agreement {output.agreement:.0f}%, KL {output.kl:.2g}"] if output.kl is not None else []
+        if output.least_sqnr_db is not None and output.least_sqnr_db < output.sqnr_db:
+            details.append(f"weakest slice {output.least_sqnr_db:.1f} dB")
+        if output.worst_sample:
+            details.append(f"worst {output.worst_sqnr_db:.1f} dB on {shorten(output.worst_sample)}")
+        yield from [f"  {', '.join(details)}"] * bool(details)
 
 
 def _integer_operators(report: Report) -> list[str]:

@@ -44,9 +44,9 @@ def choose_device(device: DeviceSource) -> str | Device:
     return Device(load_target(device))
 
 
-def reference_backends(threads: int) -> list[Backend]:
+def reference_backends(threads: int, *, forgetful: bool = False) -> list[Backend]:
     """The cpu device tries its generated kernels before these."""
-    return [ReferenceBackend(), LiteRTBackend(threads, exact=True)]
+    return [ReferenceBackend(), LiteRTBackend(threads, exact=True, forgetful=forgetful)]
 
 
 def open_engine(
@@ -56,16 +56,21 @@ def open_engine(
     threads: int,
     strict: bool,
     rounding: str | None = None,
+    *,
+    forgetful: bool = False,
 ) -> Engine:
-    """Without `rounding`, a target follows its own, and the other devices LiteRT's reference kernels."""
+    """Without `rounding`, a target follows its own, and the other devices LiteRT's reference kernels.
+
+    With `forgetful`, fused recurrent operators start from zero on every run.
+    """
     device = choose_device(device)
     if device == "litert":
-        return LiteRTEngine(model, content, threads)
+        return LiteRTEngine(model, content, threads, forgetful=forgetful)
     rounding = rounding or ("reference" if isinstance(device, str) else device.capabilities.rounding)
     for node in model.nodes():
         node.rounding = rounding
     prepare_for_running(model)
-    backends = reference_backends(threads)
+    backends = reference_backends(threads, forgetful=forgetful)
     if device != "reference":
         from quantizer._runtime.codegen import GeneratedBackend  # LLVM takes a while to load.
 

@@ -102,14 +102,22 @@ class _Session:
 class LiteRTEngine:
     """Runs a file as LiteRT does by default, with XNNPACK."""
 
-    def __init__(self, model: Model, content: Content, threads: int = 1) -> None:
+    def __init__(self, model: Model, content: Content, threads: int = 1, *, forgetful: bool = False) -> None:
         self._main = model.graphs[0]
+        self._resets = forgetful and any(tensor.is_variable for tensor in self._main.tensors)
         mended = guarded(model)
         self._session = _Session(content if mended is model else write_model(mended), threads)
         self.placements = [Placement(node, LiteRTBackend.name) for node in model.nodes()]
 
     def runner(self, entry: EntryPoint) -> Step:
-        return self._session.run if entry.graph is self._main else partial(self._run_signature, entry)
+        if entry.graph is not self._main:
+            return partial(self._run_signature, entry)
+        return self._run_from_zero if self._resets else self._session.run
+
+    def _run_from_zero(self, inputs: Sequence[Array]) -> list[Array]:
+        results = self._session.run(inputs)
+        self._session.interpreter.reset_all_variables()  # LiteRT only allows it once the tensors exist.
+        return results
 
     def _run_signature(self, entry: EntryPoint, inputs: Sequence[Array]) -> list[Array]:
         try:

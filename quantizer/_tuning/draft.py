@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from quantizer._evaluation import Runner
+from quantizer._formats import Content, read_model
 from quantizer._graph import Copies, Graph, Model, Node, Tensor
 from quantizer._numerics import Array, DType
 from quantizer._passes import mark_dequantization
@@ -42,3 +44,16 @@ def set_constant(graph: Graph, node: Node, position: int, values: Array) -> None
     old = node.optional_input(position)
     name = old.name if old and len(old.uses) == 1 else f"{node.name}/constant_{position}"
     graph.set_input(node, position, Tensor.constant(name, values, DType.FLOAT32))
+
+
+@dataclass(frozen=True)
+class Built:
+    """A draft that has become a verified file."""
+
+    model: Model
+    plan: Plan  # Solved.
+    content: Content
+
+    def runner(self) -> Runner:
+        """In LiteRT, as most users will run it."""
+        return Runner(read_model(self.content), self.content)

@@ -38,7 +38,7 @@ def measure_effects(draft: Draft, plan: Plan, evidence: Evidence, *, corrects_bi
     in_int16: dict[Tensor, float] = defaultdict(float)
     sizes: dict[Tensor, int] = {}
     samples = evidence.samples[: 2 * evidence.probed]
-    for probe in probes(draft.model, samples, evidence.judge):
+    for probe in probes(draft.model, samples, evidence.scorer):
         sizes |= {tensor: values.size for tensor, values in probe.values.items()}
         for tensor, gradient in probe.gradients.items():
             values, node = probe.values[tensor], tensor.producer

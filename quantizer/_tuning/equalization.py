@@ -13,7 +13,7 @@ from quantizer._numerics.statistics import Observed
 from quantizer._planning import Plan
 from quantizer._tuning.channels import FIXED, Channels, absorbs_factors
 from quantizer._tuning.draft import Draft, set_constant
-from quantizer._tuning.evidence import Evidence
+from quantizer._tuning.evidence import FAR_BEYOND, Evidence
 from quantizer._tuning.floats import by_graph, is_activation, trace
 from quantizer._tuning.layers import Layer
 from quantizer._tuning.streams import rounding_params
@@ -37,11 +37,15 @@ def equalize(draft: Draft, evidence: Evidence) -> Draft | None:
             continue
         own = replace(evidence, samples=samples)
         profiles = survey(draft.model, {tensor: numbers.shape for tensor, numbers in free.items()}, own)
+        unexplained: dict[Tensor, float] = {}
         for tensor, profile in profiles.items():
+            # A sample that is not among these went far beyond them, in channels that nobody knows.
+            reach = max(-profile.low.min(), profile.high.max())
+            unexplained[tensor] = max(plan.range_of(tensor).magnitude / evidence.room - FAR_BEYOND * reach, 0)
             low, high = visible_bounds(graph, tensor)
             if np.shape(low) in ((), profile.low.shape[-1:]):
                 profile.low, profile.high = np.maximum(profile.low, low), np.minimum(profile.high, high)
-        divisors = _choose_divisors(channels, profiles, plan, own)
+        divisors = _choose_divisors(channels, profiles, unexplained, plan, own)
         _rescale(graph, channels, divisors, values)
         for tensor, profile in profiles.items():
             draft.plan.observed[tensor] = _moved(plan.observed[tensor], profile, divisors[free[tensor]])
@@ -50,7 +54,11 @@ def equalize(draft: Draft, evidence: Evidence) -> Draft | None:
 
 
 def _choose_divisors(
-    channels: Channels, profiles: dict[Tensor, Profile], plan: Plan, evidence: Evidence
+    channels: Channels,
+    profiles: dict[Tensor, Profile],
+    unexplained: dict[Tensor, float],
+    plan: Plan,
+    evidence: Evidence,
 ) -> Array:
     """One for each channel's number, and never above 1.
 
@@ -62,6 +70,7 @@ def _choose_divisors(
     fills, votes, costs, budgets, least = np.zeros((5, channels.count))
     for tensor, profile in profiles.items():
         numbers, reach = channels.numbers[tensor].ravel(), np.maximum(-profile.low, profile.high).ravel()
+        reach = reach + unexplained[tensor]
         if tensor in channels.capped:
             np.maximum.at(least, numbers, reach / 6)
         if (params := rounding_params(tensor, plan)) and reach.any():

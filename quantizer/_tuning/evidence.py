@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantizer._data import Sample
-from quantizer._tuning.judge import Judge
+from quantizer._tuning.holdout import ENOUGH_SAMPLES
+from quantizer._tuning.scorer import HoldoutScorer
 
-FEWEST_SAMPLES, FEWEST_FITTED = 5, 3  # The split leaves that many of those.
-_UNSEEN, _ENOUGH = 6, 40
+_UNSEEN = 6
+_FEWEST_RARE = 5  # Fewer unusual samples are outliers, and no kind of event.
+FAR_BEYOND = 1.5  # Where calibration saw this many times more than the samples show, nothing is cut off.
 
 
 @dataclass(frozen=True)
@@ -21,33 +23,26 @@ class Caution:
 
 @dataclass(frozen=True)
 class Evidence:
-    samples: Sequence[Sample]  # Never the judge's own.
-    judge: Judge
+    samples: Sequence[Sample]
+    scorer: HoldoutScorer
     probed: int = 16  # How many of the samples get a pass back, which takes the longest.
     caution: Caution = Caution()
 
     @property
+    def has_rare_events(self) -> bool:
+        return self.scorer.unusual_count >= _FEWEST_RARE
+
+    @property
     def margin(self) -> float:
         """How many times further than in the samples one channel may go in new data."""
-        return 1 + _UNSEEN / len(self.samples)
+        return 1 + _UNSEEN / (self.scorer.unusual_count / 2 if self.has_rare_events else len(self.samples))
 
     @property
     def room(self) -> float:
-        """The same for a whole tensor, whose calibrated range varies less and rests on more samples."""
-        count = len(self.samples) + len(self.judge.samples)
-        return 1 + _UNSEEN / 2 / count if count < _ENOUGH else 1.0
+        """The same for a whole tensor, whose calibrated range varies less."""
+        return 1 + _UNSEEN / 2 / len(self.samples) if len(self.samples) < ENOUGH_SAMPLES else 1.0
 
-
-def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Into those to fit on and those to judge by, which are the last of each signature.
-
-    Samples come in the order of their content's hash, or in their own if the model has state.
-    """
-    fitted: list[Sample] = []
-    held_out: list[Sample] = []
-    for key in dict.fromkeys(sample.entry.key for sample in samples):
-        own = [sample for sample in samples if sample.entry.key == key]
-        count = max(len(own) // 4, min(len(own) * 2 // 5, 16), 1)
-        fitted += own[:-count]
-        held_out += own[-count:]
-    return fitted, held_out
+    @property
+    def reach(self) -> float:
+        """Like `room`, but it only limits what the methods narrow. Rare events set the ranges alone."""
+        return 1 + _UNSEEN / 2 / self.scorer.unusual_count if self.has_rare_events else self.room

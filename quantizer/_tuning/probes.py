@@ -14,8 +14,7 @@ from quantizer._data import Sample
 from quantizer._graph import Model, entry_points
 from quantizer._tuning.derivatives import Derivatives
 from quantizer._tuning.floats import Values, blanks, entry_of, is_activation, trace
-from quantizer._tuning.heads import measured_tensors
-from quantizer._tuning.judge import Judge
+from quantizer._tuning.scorer import HoldoutScorer, scored_tensors
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Probe:
     gradients: Values  # Only of the tensors that reach an output.
 
 
-def probes(model: Model, samples: Sequence[Sample], judge: Judge) -> Iterator[Probe]:
+def probes(model: Model, samples: Sequence[Sample], scorer: HoldoutScorer) -> Iterator[Probe]:
     """For the graphs of the entry points. An operator with bodies counts as one."""
     watched = [
         tensor
@@ -34,13 +33,14 @@ def probes(model: Model, samples: Sequence[Sample], judge: Judge) -> Iterator[Pr
     ]
     derivatives, generator = Derivatives(), np.random.default_rng(0)
     for sample, values in zip(samples, trace(model, samples, watched), strict=True):
-        graph, gradients = entry_of(model, sample).graph, Values()
+        entry, gradients = entry_of(model, sample), Values()
+        graph = entry.graph
         values |= blanks(graph)
         with np.errstate(all="ignore"):
-            for tensor, output in zip(measured_tensors(graph), judge.outputs[sample.entry.key], strict=True):
-                if output.energy and is_activation(tensor):
-                    direction = output.head.random_direction(values[tensor], generator)
-                    gradients[tensor] = gradients.get(tensor, 0) + direction / np.float32(output.energy**0.5)
+            for tensor, head in zip(scored_tensors(entry), scorer.heads[entry.key], strict=True):
+                if head.energy and is_activation(tensor):
+                    direction = head.random_direction(values[tensor], generator)
+                    gradients[tensor] = gradients.get(tensor, 0) + direction / np.float32(head.energy**0.5)
             for node in reversed(graph.nodes):
                 for tensor, gradient in derivatives.back(node, values, gradients):
                     if not np.isfinite(gradient.sum()):

@@ -10,7 +10,7 @@ from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._passes.families import LAYOUT, MOVEMENT
 from quantizer._planning import Plan
 from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence
+from quantizer._tuning.evidence import FAR_BEYOND, Evidence
 from quantizer._tuning.floats import by_graph, is_activation, trace
 from quantizer._tuning.streams import rounded
 from quantizer._tuning.visibility import softmax_behind, visible_bounds
@@ -86,7 +86,7 @@ class _Scores:
 
     def choose(self, evidence: Evidence) -> Range:
         low, high = self._span
-        floor = self._floor - (evidence.room - 1) * (high - self._floor)
+        floor = self._floor - (evidence.reach - 1) * (high - self._floor)
         return Range(floor if low < floor < high else low, high)
 
 
@@ -98,6 +98,7 @@ class _Histogram:
         self._first = math.floor(min(span.low, 0) / self._step)  # Zero is the middle of a bin.
         self._counts = np.zeros(_BINS + 2, np.int64)
         self._count(np.array(span, np.float32))  # Calibration saw these, if perhaps in other samples.
+        self._ends = self._counts.copy()
 
     def add(self, values: Array) -> None:
         self._count(np.maximum(values, self._floor, dtype=np.float32) if np.ndim(self._floor) else values)
@@ -112,17 +113,19 @@ class _Histogram:
     def choose(self, evidence: Evidence) -> Range:
         used = np.flatnonzero(self._counts)
         values, counts = ((used + self._first) * self._step).astype(np.float32), self._counts[used]
-        further = np.clip(values * evidence.room, *self._span)
+        further = np.clip(values * evidence.reach, *self._span)
 
         def error(span: Range) -> float:
             squares = np.square(rounded(values, QParams.covering(span, DType.INT8)) - values)
             clipped = np.square(np.clip(further, *span) - further)
             return float(counts @ (squares + evidence.caution.clipping * clipped))
 
-        best = self._span
+        # An end that only other samples came near stays, since nothing here tells what it is worth.
+        shown = (np.flatnonzero(self._counts - self._ends) + self._first) * self._step
+        reach, best = FAR_BEYOND * evidence.room, self._span
         for _ in range(2 if best.low < 0 < best.high else 1):
-            if self._span.high > 0:
+            if 0 < self._span.high < reach * shown.max(initial=0):
                 best = min((Range(best.low, self._span.high * share) for share in _SHARES), key=error)
-            if self._span.low < 0:
+            if 0 > self._span.low > reach * shown.min(initial=0):
                 best = min((Range(self._span.low * share, best.high) for share in _SHARES), key=error)
         return best if best.low < best.high else self._span

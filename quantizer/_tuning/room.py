@@ -1,7 +1,6 @@
 """Widens ranges for values that calibration did not see: where samples are few, or codes are many.
 
-Held-out samples cannot show what that gains, since calibration saw them too. They show what it costs,
-which the other methods have to earn back.
+Few held-out samples rarely show what that gains, so the other methods must earn back its cost.
 """
 
 from dataclasses import replace

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from quantizer._errors import ModelError
 from quantizer._numerics import DType
-from quantizer._tuning.draft import Draft
+from quantizer._tuning.draft import Built, Draft
 from quantizer._tuning.ladder import Types
 
 _REASON = "the goal needs it"
@@ -15,7 +15,7 @@ _BY_NAME = {str(dtype): dtype for dtype in DType}
 @dataclass(frozen=True)
 class Outcome:
     rung: int  # -1 where nothing is raised.
-    fitted: Draft
+    file: Built
     margin: float  # By how much the goal is beaten. Negative where it is missed.
 
 
@@ -32,16 +32,16 @@ def with_types(draft: Draft, types: Types, *, as_recipe: bool = False) -> Draft:
 def search(
     start: Outcome,
     ladder: Sequence[Types],
-    fit: Callable[[Types], Draft],
-    margin_of: Callable[[Draft], float],
+    build: Callable[[Types], Built],
+    margin_of: Callable[[Built], float],
 ) -> Outcome:
     """Doubles its steps up to a rung that is enough, then halves them. Failing that, gives the best seen."""
     best, missed, step = start, start.rung, max(len(ladder) // 32, 1)
     while missed + 1 < (best.rung if best.margin >= 0 else len(ladder)):
         rung = (missed + best.rung) // 2 if best.margin >= 0 else min(missed + step, len(ladder) - 1)
         try:
-            fitted = fit(ladder[rung])
-            outcome = Outcome(rung, fitted, margin_of(fitted))
+            file = build(ladder[rung])
+            outcome = Outcome(rung, file, margin_of(file))
         except ModelError:  # The runtime refuses this mix of types.
             outcome = None
         if outcome and (outcome.margin >= 0 or outcome.margin > best.margin):

@@ -37,7 +37,7 @@ def survey(model: Model, shapes: Mapping[Tensor, Shape], evidence: Evidence) -> 
             profile.low = np.fmin(profile.low, _reduced(np.minimum, values[tensor], shapes[tensor]))
             profile.high = np.fmax(profile.high, _reduced(np.maximum, values[tensor], shapes[tensor]))
 
-    for probe in probes(model, probed, evidence.judge):
+    for probe in probes(model, probed, evidence.scorer):
         widen(probe.values)
         for tensor in probe.gradients.keys() & profiles.keys():
             # Zero has a code of its own, so the zeros behind a RELU are never in error.

@@ -1,10 +1,9 @@
 """Tries the accuracy methods in turn, and keeps those that help on samples they were not fitted on."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 from quantizer._errors import ModelError
 from quantizer._tuning.draft import Draft
@@ -28,6 +27,7 @@ METHODS = (ROOM, BIASES, POOLS, RESIDUALS, EQUALIZATION, GATES, OUTLIERS, RANGES
 
 _QUICK_SAMPLES = 16
 _WORTH_AN_OPERATOR = 0.5  # In dB. A method that adds operators makes the model slower.
+_BEYOND_LUCK = 4.0  # In dB, on a handful of samples.
 _OTHER_STRENGTHS = {"headroom": (0.25, 4.0), "clipping": (0.125, 8.0), "doubt": (0.2, 5.0)}  # Factors.
 
 
@@ -43,7 +43,23 @@ class Tuned:
     draft: Draft  # Equal to the float model, but for rounding.
     fit: Fit  # What turned it into `fitted`, and would again after a change of precision.
     fitted: Draft
+    steps: tuple[Method, ...] = ()  # What made `draft`.
+    caution: Caution = field(default_factory=Caution)
     trials: tuple[Trial, ...] = ()
+
+    def repeated(self, start: Draft, evidence: Evidence, *, fits: bool = True) -> "Tuned":
+        """The same choices, with other ranges or samples."""
+        evidence = replace(evidence, caution=self.caution)
+        draft = _applied(self.steps, start, evidence) or start
+        return replace(self, draft=draft, fitted=fit_layers(draft, evidence, self.fit) if fits else draft)
+
+
+def _applied(steps: Sequence[Method], start: Draft, evidence: Evidence) -> Draft | None:
+    """None if no step finds anything to do."""
+    draft = start
+    for step in steps:
+        draft = step(draft, evidence) or draft
+    return None if draft is start else draft
 
 
 def tune(
@@ -65,7 +81,7 @@ class _Tuner:
     ) -> None:
         self._evidence, self._methods, self._announce = evidence, methods, announce
         self._start = self._best = Tuned(draft, Fit(), draft)
-        self._start_score = self._best_score = evidence.judge.score(draft)
+        self._start_score = self._best_score = evidence.scorer.score(draft)
         self._floor = self._start_score  # No method may take an output below this.
         self._trials: list[Trial] = []
 
@@ -74,36 +90,35 @@ class _Tuner:
         self._floor = self._best_score
         # The biases come first, and are corrected anew in every trial: their error would hide all others.
         if BIASES in self._methods:
-            self._try(BIASES, lambda: self._best.draft, Fit(biases=True))
+            self._try(BIASES, self._best, [], Fit(biases=True))
         self._try_method(POOLS, free_pools)
         self._try_method(RESIDUALS, raise_residuals, _WORTH_AN_OPERATOR)
 
-        uneven = self._best.draft
+        uneven = self._best
         self._try_method(EQUALIZATION, equalize)
         for name, opener in ((GATES, open_gates), (OUTLIERS, self._open_borders)):
             opened = None
             if name in self._methods:
                 with self._guarded(name):
-                    opened = opener(uneven, self._evidence)
-            if opened and self._try(
-                name, partial(equalize, opened, self._evidence), margin=_WORTH_AN_OPERATOR
-            ):
-                uneven = opened
+                    opened = opener(uneven.draft, self._evidence)
+            if opened:
+                base = replace(uneven, draft=opened, steps=(*uneven.steps, opener))
+                uneven = base if self._try(name, base, [equalize], margin=_WORTH_AN_OPERATOR) else uneven
         self._try_method(RANGES, narrow_ranges)
 
         for name, fit in self._full_fits(is_thorough):
-            self._try(name, lambda: self._best.draft, fit, is_quick=False)
+            self._try(name, self._best, [], fit, is_quick=False)
         if is_thorough:
             self._try_other_strengths(uneven)
 
     def result(self) -> Tuned:
         """Of several trials, one wins by luck alone. So the whole gain must be larger than its error."""
-        # Wider ranges cannot really help on these samples. If they seem to, plain calibration was unlucky.
-        plain = max(self._start_score, self._floor, key=lambda score: score.sqnr_db)
-        gain, error = self._best_score.gain_over(plain)
+        gain, error = self._best_score.gain_over(self._start_score)
         # With few samples the error is itself uncertain.
-        is_clear = gain > error * (1 + 2 / max(len(self._evidence.judge.samples) - 1, 1))
-        if is_clear and not self._best_score.loses_an_output_to(self._start_score):
+        is_clear = gain > error * (1 + 2 / max(len(self._evidence.scorer.samples) - 1, 1))
+        if self._evidence.has_rare_events:  # They are too few for that test, and may be what matters most.
+            is_clear &= self._best_score.on_unusual.gain_over(self._start_score.on_unusual)[0] > _BEYOND_LUCK
+        if is_clear and not self._best_score.loses_to(self._start_score):
             return replace(self._best, trials=tuple(self._trials))
         return replace(self._start, trials=tuple(replace(trial, is_kept=False) for trial in self._trials))
 
@@ -125,34 +140,28 @@ class _Tuner:
         if self._best.fit == Fit(biases=True) and len(self._evidence.samples) > _QUICK_SAMPLES:
             yield BIASES, self._best.fit
 
-    def _try_other_strengths(self, uneven: Draft) -> None:
+    def _try_other_strengths(self, uneven: Tuned) -> None:
         kept = {trial.method for trial in self._trials if trial.is_kept}
         steps: list[Method] = [equalize] if kept & {EQUALIZATION, GATES, OUTLIERS} else []
         steps += [narrow_ranges] if RANGES in self._methods else []
-
-        def redone() -> Draft:
-            draft = uneven
-            for step in steps:
-                draft = step(draft, self._evidence) or draft
-            return draft
-
         for name, factors in _OTHER_STRENGTHS.items():
             for factor in factors:
                 before = self._evidence
                 caution = replace(before.caution, **{name: getattr(Caution(), name) * factor})
                 self._evidence = replace(before, caution=caution)
-                if self._try(RETRIES, redone, is_quick=False):
+                if self._try(RETRIES, uneven, steps, is_quick=False):
                     break
                 self._evidence = before
 
     def _try_method(self, name: str, method: Method, margin: float = 0.0) -> None:
         if name in self._methods:
-            self._try(name, partial(method, self._best.draft, self._evidence), margin=margin)
+            self._try(name, self._best, [method], margin=margin)
 
     def _try(
         self,
         name: str,
-        make: Callable[[], Draft | None],
+        base: Tuned,
+        steps: Sequence[Method],
         fit: Fit | None = None,
         margin: float = 0.0,
         *,
@@ -161,14 +170,15 @@ class _Tuner:
         self._announce(name)
         evidence, fit = self._evidence, fit or self._best.fit
         with self._guarded(name):
-            if (draft := make()) is None:
+            if (draft := _applied(steps, base.draft, evidence) if steps else base.draft) is None:
                 return False
             fitted = fit_layers(draft, evidence, fit, _QUICK_SAMPLES if is_quick else None)
-            score = evidence.judge.score(fitted)
+            score = evidence.scorer.score(fitted)
             gain, _ = score.gain_over(self._best_score)
-            is_kept = gain > margin and (name == ROOM or not score.loses_an_output_to(self._floor))
+            is_kept = gain > margin and (name == ROOM or not score.loses_to(self._floor))
             if is_kept:
-                self._best, self._best_score = Tuned(draft, fit, fitted), score
+                self._best = Tuned(draft, fit, fitted, (*base.steps, *steps), evidence.caution)
+                self._best_score = score
             self._record(Trial(name, gain, is_kept))
             return is_kept
         return False

@@ -9,10 +9,10 @@ from quantizer._ops.integer import fused_activation
 from quantizer._ops.layout import RESHAPES
 from quantizer._passes.editing import is_plain_float
 from quantizer._passes.families import LAYOUT
-from quantizer._tuning.heads import LOGISTIC_REACH
 
 Bounds = tuple[Array | float, Array | float]  # Numbers, or one for each channel.
 
+LOGISTIC_REACH = math.log(2**9)  # From here on, an 8-bit LOGISTIC gives its first or last code.
 EVERYTHING = Range(-math.inf, math.inf)
 _FLAT_OUTSIDE = {
     "HARD_SWISH": Range(-3, math.inf),

@@ -232,3 +232,24 @@ def test_statistics_merge_only_if_their_images_were_normalized_alike(photos):
 def test_metadata_with_a_deviation_of_zero_counts_as_none():
     samples, _ = fed(with_normalization(model_taking((1, 16, 16, 3)), [0], [0]), PHOTOS)
     np.testing.assert_array_equal(np.concatenate(samples)[:, 0], PHOTOS)
+
+
+def test_compare_eval_and_added_data_follow_what_calibration_worked_out():
+    model, data, ones = EXAMPLE / "model.tflite", EXAMPLE / "data", EXAMPLE / "data" / "1"
+    assert not read(model.read_bytes(), ones)[1][0].startswith(
+        "mean 0, std 255"
+    )  # On their own they mislead.
+    followed = "mean 0, std 255 (0..1: as in calibration)"
+    result = quantizer.quantize(model, stats=quantizer.calibrate(model, data), calib=ones, effort="fast")
+    assert followed in result.report.normalization
+    assert quantizer.compare(model, result.to_bytes(), ones, layers=False).normalization == [followed]
+
+    seen = []
+
+    def metric(outputs, labels):
+        seen.append(np.concatenate([each["output_0"] for each in outputs]))
+        return 0.0
+
+    for options in ({}, {"std": 255}):
+        quantizer.quantize(model, data, eval=ones, max_drop=1, metric=metric, effort="fast", **options)
+    np.testing.assert_array_equal(seen[0], seen[len(seen) // 2])

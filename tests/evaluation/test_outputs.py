@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._evaluation.outputs import paired_interval
+from quantizer._evaluation.accuracy import paired_interval
 from tests.support.judges import REFERENCE, XNNPACK, outputs_of, sqnr
 from tests.support.net import Net, pack, unpack
 from tests.support.programs import variable

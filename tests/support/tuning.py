@@ -6,8 +6,9 @@ from quantizer._data import Sample
 from quantizer._formats import write_model
 from quantizer._graph import entry_points
 from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence, split
-from quantizer._tuning.judge import Judge
+from quantizer._tuning.evidence import Evidence
+from quantizer._tuning.holdout import split
+from quantizer._tuning.scorer import HoldoutScorer
 from tests.support.net import RELU, SAME, Net
 from tests.support.planning import calibrated
 
@@ -15,9 +16,8 @@ from tests.support.planning import calibrated
 def drafted(model, samples, settings=None):
     graphs, plan = calibrated(model, samples, settings)
     (entry,) = entry_points(graphs)
-    fitted, held_out = split([Sample("", entry, arrays) for arrays in samples])
-    judge = Judge(graphs, [], held_out)
-    return Draft(graphs, plan), Evidence(fitted, judge)
+    parts = split([Sample("", entry, arrays) for arrays in samples])
+    return Draft(graphs, plan), Evidence(parts.fitted, HoldoutScorer(graphs, parts))
 
 
 def in_float(draft):

@@ -12,7 +12,7 @@ from tests.support.tuning import drafted
 def narrowed(model, samples, operator):
     """The file, and the range of the operator's input."""
     draft = narrow_ranges(*drafted(model, samples))
-    content = bytes(build(draft.model, draft.plan))
+    content = bytes(build(draft).content)
     scale, zero_point = Parsed(content).one(operator).inputs[0].params
     return content, (scale * (-128 - zero_point), scale * (127 - zero_point))
 

@@ -19,7 +19,7 @@ EXACT_DB = 100
 
 def quantized(draft):
     draft = draft.copy()
-    return bytes(build(draft.model, draft.plan))
+    return bytes(build(draft).content)
 
 
 def gain_of(methods, net, model):

@@ -1,0 +1,90 @@
+"""What is said of the finished file: its figures, and why it cannot be trusted, if it cannot."""
+
+from dataclasses import dataclass, field, replace
+
+from quantizer import _graph
+from quantizer._api.checking import Check, ruins
+from quantizer._api.remedies import explained, interface_causes, option_causes
+from quantizer._api.tuning import Tuning
+from quantizer._data import Sample
+from quantizer._errors import ModelError
+from quantizer._evaluation.judge import Judgement, judge
+from quantizer._evaluation.made_up import made_up_samples
+from quantizer._numerics import DType
+from quantizer._text import counted
+from quantizer._tuning.holdout import FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, split
+
+_MOST_BYTES_TO_PROBE = 2**30
+_MORE_SAMPLES = "Calibrate on 100 or more typical samples"
+_UNCHECKED = (
+    "nothing measured this file on real data, and 4 bits can cost a compact network much: "
+    "give --calib, or check it with quantize compare"
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    figures: list[Judgement] = field(
+        default_factory=list
+    )  # From samples that set no range, and from the unusual ones.
+    samples: int = 0
+    is_conclusive: bool = False
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool) -> Verdict:
+    parts, found, plan = check.parts, tuning.judgements, tuning.file.plan
+    file, samples = tuning.unseen or (None, [])
+    figures = judge(check.open_reference(), file.runner(), samples, parts.warm_up) if file else []
+    count = sum(map(_rows, samples))
+
+    problems = []
+    if found and ruins(found):
+        causes = interface_causes(check, tuning.file.runner(), found)
+        causes += option_causes(plan, effort, has_ranges=has_ranges, has_samples=True)
+        problems.append(explained(ruins(found), causes))
+    elif found and plan.needs_data:
+        problems += _too_few(check, figures)
+    on_unusual = found or judge(check.open_reference(), tuning.file.runner(), parts.unusual)
+    figures += [replace(each, is_of_unusual=True) for each in on_unusual if each.is_of_unusual or not found]
+    return Verdict(figures, count, count >= FEWEST_FOR_A_FIGURE, problems)
+
+
+def verdict_without_data(tuning: Tuning, check: Check, original: _graph.Model, float_bytes: int) -> Verdict:
+    """Only 4 bits ruin a model often enough to be worth running it on made-up inputs."""
+    plan = tuning.file.plan
+    if not any(read.params.dtype is DType.INT4 for read in plan.reads.values()):
+        return Verdict()
+    if float_bytes > _MOST_BYTES_TO_PROBE or not all(t.dtype.has_numpy for t in original.graphs[0].inputs):
+        return Verdict(warnings=[_UNCHECKED])
+    samples = made_up_samples(original)
+    probing = replace(check, parts=split(samples, has_state=True))
+    try:
+        reference = check.open_reference()
+        for sample in samples:
+            reference.run(sample)
+    except ModelError:  # The model needs inputs that fit each other, such as a shape and its data.
+        return Verdict(warnings=[_UNCHECKED])
+    if losses := ruins(probing(tuning.file.runner())):
+        causes = list(option_causes(plan, "", has_ranges=False, has_samples=False))
+        return Verdict(problems=[f"on made-up inputs, {explained(losses, causes)}"])
+    return Verdict(warnings=[_UNCHECKED])
+
+
+def _rows(sample: Sample) -> int:
+    """An item that fits the model as it is may be a whole batch."""
+    is_open = (
+        sample.arrays and sample.arrays[0].ndim > 1 and sample.entry.inputs[0].tensor.dimensions[0] == -1
+    )
+    return len(sample.arrays[0]) if is_open else sample.count
+
+
+def _too_few(check: Check, figures: list[Judgement]) -> list[str]:
+    parts = check.parts
+    count = sum(map(_rows, parts.samples))
+    if count < FEWEST_SAMPLES:
+        return [f"{counted(count, 'different sample')} cannot tell what other inputs need. {_MORE_SAMPLES}"]
+    if not parts.is_ample and (losses := ruins(figures)):
+        return [f"with the ranges of the other samples, {'; '.join(losses)}. {_MORE_SAMPLES}"]
+    return []

@@ -1,0 +1,144 @@
+"""The one judge of a quantized model against its float model: for the summary, the search and `compare`."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantizer._data import Sample
+from quantizer._evaluation.errors import comparable, decibels
+from quantizer._evaluation.heads import Head, heads_of
+from quantizer._evaluation.results import OutputErrors, WeakSlice
+from quantizer._evaluation.runner import Runner
+from quantizer._evaluation.sums import TensorSums
+from quantizer._evaluation.tasks import TASKS, Loss
+from quantizer._graph import entry_points
+from quantizer._numerics import Array
+from quantizer._text import shorten
+
+_WORST_SAMPLES, _SLICES_SHOWN = 8, 3
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """On one head."""
+
+    errors: OutputErrors
+    losses: list[Loss]
+    is_of_unusual: bool = False  # Of the unusual samples alone.
+
+    @property
+    def key(self) -> tuple[str | None, str]:
+        return self.errors.signature, self.errors.name
+
+    @property
+    def margin_db(self) -> float:
+        """How far it is from being ruined. Negative if it is."""
+        return min(loss.margin_db for loss in self.losses)
+
+
+class _HeadTally:
+    def __init__(self, head: Head) -> None:
+        self.head, self._sums, self._tasks = head, TensorSums(), [task(head) for task in TASKS]
+        self.samples, self._cosines, self._worst = 0, 0.0, (-1.0, 0.0, "")
+
+    def add(self, sample: Sample, wanted: Array, got: Array) -> float:
+        """Gives this sample's SQNR."""
+        if sample.is_batch and wanted.shape[:1] == got.shape[:1] == sample.arrays[0].shape[:1]:
+            wanted, got = wanted[: sample.count], got[: sample.count]  # The rest only fills the batch.
+        wanted, got = comparable(np.atleast_1d(wanted), got)
+        own = self._sums.add(wanted, got)
+        for task in self._tasks:
+            task.add(wanted, got)
+        self.samples, self._cosines = self.samples + 1, self._cosines + own.cosine
+        self._worst = max(self._worst, (float(own.noise[0]), float(own.signal[0]), sample.label))
+        return own.sqnr_db
+
+    def judgement(self, signature: str | None) -> Judgement:
+        finding = next(filter(None, (task.finding(self._sums) for task in self._tasks)))
+        parts = [loss.part for loss in finding.losses if loss.part]
+        # The largest share of an axis comes first, since it is the likeliest to be a quantity of its own.
+        ruined = sorted(
+            (loss for loss in finding.losses if loss.margin_db < 0), key=self._share, reverse=True
+        )
+        noise, signal, label = self._worst
+        name, selection = self.head.name, self.head.in_front_of
+        errors = OutputErrors(
+            name=name,
+            signature=signature,
+            kind=finding.kind,
+            in_front_of=selection.op.removeprefix("CUSTOM:") if selection else None,
+            agreement=finding.agreement,
+            kl=finding.kl,
+            weak_slices=[
+                WeakSlice(axis=part.axis, start=part.start, stop=part.stop, **part.sums.figures())
+                for part in [loss.part for loss in ruined if loss.part][:_SLICES_SHOWN]
+            ],
+            worst_sample=label,
+            # A quiet sample has little signal, which is no fault of the file.
+            worst_sqnr_db=round(decibels(max(signal, self._sums.whole.signal[0] / self.samples), noise), 2),
+            least_sqnr_db=round(
+                min(each.sqnr_db for each in (self._sums.whole, *(p.sums for p in parts))), 2
+            ),
+            ruin=f"{shorten(name)!r} {ruined[0].text}" if ruined else None,
+            **self._sums.whole.figures() | {"cosine": round(self._cosines / self.samples, 6)},
+        )
+        return Judgement(errors, finding.losses)
+
+    def _share(self, loss: Loss) -> float:
+        return len(loss.part.sums) / len(self._sums.axes[loss.part.axis]) if loss.part else 1.0
+
+
+class Judge:
+    """Takes samples one by one, in memory that does not grow with them."""
+
+    def __init__(self, reference: Runner, candidate: Runner) -> None:
+        inside = reference.pairs_inside_with(candidate)
+        self._tallies = {
+            entry.key: [_HeadTally(head) for head in heads_of(entry, looks_inside=inside)]
+            for entry in entry_points(reference.model)
+        }
+        self._worst: list[tuple[float, int, Sample]] = []
+        self._count = 0
+
+    def add(self, sample: Sample, wanted: Sequence[Array], got: Sequence[Array]) -> None:
+        """The arrays are those of `Runner.run_to_judge`."""
+        sqnrs = [
+            tally.add(sample, wanted[tally.head.position], got[tally.head.position])
+            for tally in self._tallies[sample.entry.key]
+            if all(np.array_equal(wanted[at], got[at]) for at in tally.head.indices)
+        ]
+        self._count += 1
+        heapq.heappush(self._worst, (-min(sqnrs, default=0), -self._count, sample))
+        if len(self._worst) > _WORST_SAMPLES:
+            heapq.heappop(self._worst)
+
+    def judgements(self) -> list[Judgement]:
+        return [
+            tally.judgement(key)
+            for key, tallies in self._tallies.items()
+            for tally in tallies
+            if tally.samples
+        ]
+
+    @property
+    def worst_samples(self) -> list[tuple[float, Sample]]:
+        """Each with the SQNR of its worst head."""
+        return [(-score, sample) for score, _, sample in sorted(self._worst, reverse=True)]
+
+
+def judge(
+    reference: Runner, candidate: Runner, samples: Iterable[Sample], warm_up: Iterable[Sample] = ()
+) -> list[Judgement]:
+    """A model with state first runs on `warm_up`."""
+    tally = Judge(reference, candidate)
+    for sample in warm_up:
+        reference.run(sample)
+        candidate.run(sample)
+    with ThreadPoolExecutor(1) as thread:  # The two models run side by side.
+        for sample in samples:
+            wanted, got = thread.submit(reference.run_to_judge, sample), candidate.run_to_judge(sample)
+            tally.add(sample, wanted.result(), got)
+    return tally.judgements()

@@ -1,0 +1,208 @@
+"""The kinds of output, and what a user would lose in each.
+
+To add a kind, write a class like these and list it in TASKS. The first that takes an output judges it.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import chain
+from typing import Protocol
+
+import numpy as np
+
+from quantizer._evaluation.errors import decibels
+from quantizer._evaluation.heads import Head
+from quantizer._evaluation.sums import MOST_COLUMNS, Slice, Sums, TensorSums
+from quantizer._numerics import Array
+from quantizer._passes.families import PRODUCTS
+
+# From these on, an output is ruined. They lie between files that are usable and files that are not.
+_KL_OF_MANY_CLASSES, _KL_PER_NAT = 0.6, 0.15  # Few classes allow a share of the most that they can tell.
+_KL_OF_CONFIDENCES = 0.2
+_VALUES_DB = 3.0
+_WEAK_DB = 15.0  # A slice is also ruined below this SQNR, if that is this far below the whole.
+
+_FAINT_DB = 20.0  # A slice this far below the rest is in other units.
+_LINEAR = PRODUCTS | {"ADD", "SUB", "MUL"}
+
+
+@dataclass(frozen=True)
+class Loss:
+    margin_db: float  # How far it is from being ruined. Negative if it is.
+    text: str
+    part: Slice | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    losses: list[Loss]  # Of the whole, and of each slice that is far weaker or fainter than that.
+    agreement: float | None = None  # In percent.
+    kl: float | None = None  # In nats.
+
+
+class Task(Protocol):
+    def __init__(self, head: Head) -> None: ...
+
+    def add(self, wanted: Array, got: Array) -> None:
+        """One sample, from the float model and from the quantized one."""
+
+    def finding(self, sums: TensorSums) -> Finding | None:
+        """None if the output turned out to be of another kind."""
+
+
+def _divergence(wanted: Array, got: Array, floor: Array | float) -> Array:
+    """The terms of the KL divergence. The floor keeps a probability that was rounded to zero finite."""
+    p, q = np.maximum(wanted, 0) + floor, np.maximum(got, 0) + floor
+    return np.asarray(p * np.log(p / q) - p + q)
+
+
+def _kl_limit(classes: int) -> float:
+    return min(_KL_OF_MANY_CLASSES, _KL_PER_NAT * math.log(classes))
+
+
+def _softmax(scores: Array) -> Array:
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+class _Choices:
+    """What the tasks share that choose among classes."""
+
+    def __init__(self) -> None:
+        self._count, self._agreed, self._kl = 0, 0, 0.0
+
+    def _result(self, kind: str, limit: float) -> Finding:
+        kl, agreement = (
+            self._kl / max(self._count, 1),
+            100 * self._agreed / self._count if self._count else 100,
+        )
+        text = (
+            f"makes the float model's choice {agreement:.0f}% of the time, with a KL divergence of {kl:.2f}"
+        )
+        return Finding(kind, [Loss(decibels(limit, kl), text)], round(agreement, 2), round(kl, 5))
+
+    def _add_rows(self, wanted: Array, got: Array) -> None:
+        self._count += wanted[..., 0].size
+        self._agreed += int(np.sum(wanted.argmax(-1) == got.argmax(-1)))
+        self._kl += float(_divergence(wanted, got, wanted.max(-1, keepdims=True) / 128).sum())
+
+
+class Probabilities(_Choices):
+    """One distribution over classes or tokens in each row."""
+
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self._is_log = head.producer is not None and head.producer.op == "LOG_SOFTMAX"
+        self._fits, self._classes = True, 0
+
+    def add(self, wanted: Array, got: Array) -> None:
+        if self._fits and wanted.size:
+            wanted, got = (np.exp(np.minimum(each, 0)) if self._is_log else each for each in (wanted, got))
+            self._classes = wanted.shape[-1]
+            self._fits = wanted.min() >= 0 and np.allclose(wanted.sum(-1), 1, atol=1e-3)
+            if self._fits:
+                self._add_rows(wanted, got)
+
+    def finding(self, sums: TensorSums) -> Finding | None:
+        return (
+            self._result("probabilities", _kl_limit(self._classes))
+            if self._fits and self._classes > 1
+            else None
+        )
+
+
+class Logits(_Choices):
+    """Scores for classes or tokens, straight from a layer. No file says so, so the values must look it."""
+
+    _LARGEST = 200.0
+    _LEAST_LEAD = 2.0  # Of a row's best score over its mean. With less, a softmax would say little.
+    _MOST_UNEVEN = 100.0  # The ratio of the columns' variances.
+
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self._fits = head.producer is not None and head.producer.op in (*PRODUCTS, "ADD")
+        self._fits &= head.producer is not None and not head.producer.options.get("fused_activation_function")
+        self._lead, self._classes, self._winners = 0.0, 0, set[int]()
+
+    def add(self, wanted: Array, got: Array) -> None:
+        if self._fits and wanted.size:
+            self._classes = wanted.shape[-1]
+            self._fits = self._classes > 1 and np.abs(wanted).max() < self._LARGEST
+            self._lead += float((wanted.max(-1) - wanted.mean(-1)).sum())
+            self._winners.update(wanted.argmax(-1).ravel().tolist())
+            self._add_rows(_softmax(wanted), _softmax(got))
+
+    def finding(self, sums: TensorSums) -> Finding | None:
+        columns = sums.columns
+        variation, means = columns.variation, columns.total / np.maximum(columns.count, 1)
+        # In a regression, the columns differ more in their means or their units than the samples do.
+        is_like_scores = (
+            self._lead > self._LEAST_LEAD * self._count
+            and len(self._winners) > 1
+            and variation.max() < self._MOST_UNEVEN * variation.min()
+            and means.var() < 2 * variation.sum() / max(columns.count.sum(), 1)
+        )
+        if not (self._fits and is_like_scores):
+            return None
+        return self._result("logits", _kl_limit(self._classes))
+
+
+class Confidences(_Choices):
+    """Independent probabilities from a LOGISTIC: labels, a mask, or a detector's scores."""
+
+    _NOTICED = 0.1  # Most are background, and below this nobody acts on them.
+
+    def __init__(self, head: Head) -> None:
+        super().__init__()
+        self._fits, self._samples = head.origins == {"LOGISTIC"}, 0
+
+    def add(self, wanted: Array, got: Array) -> None:
+        if self._fits:
+            noticed = np.maximum(wanted, got) > self._NOTICED
+            self._samples += 1
+            if noticed.any():
+                self._add_rows(*(np.stack([each[noticed], 1 - each[noticed]], -1) for each in (wanted, got)))
+            else:
+                self._count, self._agreed = self._count + 1, self._agreed + 1
+
+    def finding(self, sums: TensorSums) -> Finding | None:
+        return self._result("confidences", _KL_OF_CONFIDENCES) if self._fits else None
+
+
+class Values:
+    """A regression, an embedding or an image. It is judged as a whole, and by its slices."""
+
+    def __init__(self, head: Head) -> None:
+        # A curve's output may sit at its end, and barely vary, with nothing lost.
+        self._offset_share = 1e-5 if head.origins <= _LINEAR else 1e-2
+        self._may_hold_scores = "LOGISTIC" in head.origins
+
+    def add(self, wanted: Array, got: Array) -> None:
+        """The sums hold all that is needed."""
+
+    def finding(self, sums: TensorSums) -> Finding:
+        whole_db = decibels(float(self._varying(sums.columns).sum()), float(sums.whole.noise[0]))
+        losses = [Loss(whole_db - _VALUES_DB, f"varies only {round(whole_db)} dB above its noise")]
+        limit = max(min(whole_db - _WEAK_DB, _WEAK_DB), _VALUES_DB)
+        for axis, along in sums.axes.items() if whole_db > _VALUES_DB else ():
+            signal = self._varying(along) if len(along) <= MOST_COLUMNS else along.signal
+            is_weak = along.noise > signal * 10 ** (-limit / 10)
+            is_faint = signal < signal.mean() * 10 ** (-_FAINT_DB / 10)
+            # A run of faint columns can hold a weak one, which its neighbours would hide.
+            parts = (sums.slices(axis, each & ~self._are_good_scores(along)) for each in (is_weak, is_faint))
+            for part in {str(part): part for part in chain(*parts)}.values():
+                db = decibels(float(signal[part.start : part.stop].sum()), float(part.sums.noise.sum()))
+                losses.append(Loss(db - limit, f"has only {round(db)} dB in {part}", part))
+        return Finding("values", losses)
+
+    def _varying(self, sums: Sums) -> Array:
+        return np.asarray(sums.variation + self._offset_share * sums.signal)
+
+    def _are_good_scores(self, sums: Sums) -> Array:
+        """A class that these samples lack has scores near zero, where a few 256ths lose nothing."""
+        is_small = sums.signal <= sums.total
+        return np.asarray(self._may_hold_scores & is_small & (sums.largest_error < 1 / 64))
+
+
+TASKS: tuple[type[Task], ...] = (Probabilities, Confidences, Logits, Values)

@@ -1,0 +1,109 @@
+"""Samples that no method is fitted on, and the ranges that calibration owes to them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from quantizer._calibration import Calibrator, watched_tensors
+from quantizer._data import Sample
+from quantizer._evaluation.rarity import unusual_samples
+from quantizer._graph import Tensor
+from quantizer._numerics import DType, Range
+from quantizer._numerics.statistics import Observed
+from quantizer._tuning.draft import Draft
+
+FEWEST_SAMPLES, FEWEST_FITTED = 5, 3  # For the accuracy methods. The split leaves that many of those.
+FEWEST_FOR_A_FIGURE = 6
+ENOUGH_SAMPLES = 40  # From here on, a few more hardly change a range.
+_UNUSUAL_FIRST = 8
+
+
+@dataclass(frozen=True)
+class Split:
+    samples: Sequence[Sample]
+    fitted: Sequence[Sample]
+    held_out: Sequence[Sample]
+    unusual: Sequence[Sample]  # Every second one of them is held out, but all set ranges.
+    warm_up: Sequence[Sample]  # What a model with state must run on before the held-out samples.
+
+    def typical(self, samples: Sequence[Sample]) -> list[Sample]:
+        return _without(samples, self.unusual)
+
+    @property
+    def is_ample(self) -> bool:
+        """Whether the methods lose little without the held-out samples."""
+        return len(self.fitted) >= ENOUGH_SAMPLES
+
+
+def split(samples: Sequence[Sample], *, has_state: bool = False) -> Split:
+    """The last samples of each signature are held out. Their order is by chance, or by time with state."""
+    held_out: list[Sample] = []
+    unusual: list[Sample] = []
+    for key in dict.fromkeys(sample.entry.key for sample in samples):
+        own = [sample for sample in samples if sample.entry.key == key]
+        rare = [] if has_state else unusual_samples(own)
+        typical = _without(own, rare)
+        count = max(len(typical) // 4, min(len(typical) * 2 // 5, 16), 1)
+        held_out += [*typical[-count:], *rare[1::2]]
+        unusual += rare
+    # The methods' quick trials take only the first samples.
+    fitted = _without([*unusual[:_UNUSUAL_FIRST], *_without(samples, unusual[:_UNUSUAL_FIRST])], held_out)
+    return Split(samples, fitted, held_out, unusual, fitted if has_state else [])
+
+
+def _without(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample]:
+    left_out = set(map(id, others))
+    return [sample for sample in samples if id(sample) not in left_out]
+
+
+class RangesSet:
+    """Which of a draft's ranges the typical held-out samples have set."""
+
+    def __init__(self, draft: Draft, parts: Split) -> None:
+        self._draft, self._spans = draft, defaultdict[Tensor, list[Range]](list)
+        self.setting_none = parts.typical(parts.held_out)
+        observed = draft.plan.observed
+        if not any(seen.highest for seen in observed.values()):
+            return
+        tensors = watched_tensors(draft.model)
+        calibrator = Calibrator(draft.model, ["minmax"] * len(tensors))
+        for sample in parts.warm_up:
+            calibrator.add(sample)
+        calibrator.take()
+        for sample in parts.typical(parts.held_out):
+            calibrator.add(sample)
+            for tensor, observer in zip(tensors, calibrator.take(), strict=True):
+                if (span := observer.extremes) and (seen := observed.get(tensor)) and seen.highest:
+                    self._spans[tensor].append(span)
+                    if _within(seen, [span]) != Range(seen.lowest[0], seen.highest[0]):
+                        self.setting_none = _without(self.setting_none, [sample])
+
+    def undone(self) -> Draft:
+        """With the ranges that calibration would have found without them, or else the draft as it is."""
+        draft, plan = self._draft, self._draft.plan.fresh()
+        # Firmware often writes `pixel - 128` into an integer input, trusting that it spans the data.
+        given = [] if plan.settings.input_type is DType.FLOAT32 else draft.model.graphs[0].inputs
+        for tensor, spans in self._spans.items():
+            low, high = _within(seen := plan.observed[tensor], spans)
+            chosen = Range(max(seen.chosen.low, low), min(seen.chosen.high, high))
+            if chosen.low <= chosen.high and tensor not in given and not plan.is_pinned(tensor):
+                plan.observed[tensor] = replace(seen, chosen=chosen, extremes=Range(low, high))
+        return draft if plan.observed == draft.plan.observed else Draft(draft.model, plan)
+
+
+def _within(seen: Observed, held_out: Sequence[Range]) -> Range:
+    """The extremes of all other samples."""
+    lows, highs = zip(*held_out, strict=True)
+    return Range(_next(seen.lowest, lows), _next(seen.highest, highs))
+
+
+def _next(ranked: Sequence[float], held_out: Sequence[float]) -> float:
+    """The first runner-up that is no held-out sample's. Saved ones may be from another processor."""
+    left = list(held_out)
+    for end in ranked[:-1]:
+        same = next((each for each in left if math.isclose(each, end, rel_tol=1e-5)), None)
+        if same is None:
+            return end
+        left.remove(same)
+    return ranked[-1]

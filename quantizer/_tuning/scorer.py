@@ -1,0 +1,187 @@
+"""Scores drafts, quantized and run for real, on the samples that no method is fitted on.
+
+It looks at the judge's heads, by a figure that is steadier than the judge's own. A final SOFTMAX or LOGISTIC
+hides the error of most samples and magnifies that of a few, so a few dozen samples say little about it. The
+scores in front of it show the same error in every sample.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantizer._evaluation import Runner
+from quantizer._evaluation.errors import Energy, decibels
+from quantizer._evaluation.heads import Head, add_outputs, heads_of
+from quantizer._evaluation.judge import Judgement
+from quantizer._evaluation.sums import Slice
+from quantizer._formats import write_model
+from quantizer._graph import EntryPoint, Model, Node, Tensor, entry_points
+from quantizer._numerics import Array
+from quantizer._passes import clean_up
+from quantizer._planning import materialize
+from quantizer._tuning.draft import Draft
+from quantizer._tuning.floats import is_activation, trace
+from quantizer._tuning.holdout import Split
+from quantizer._tuning.visibility import LOGISTIC_REACH
+
+_SOFTMAX_REACH = 5.0  # Scores this far below the weakest winner do not count.
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What counts of the tensor at which one head is scored."""
+
+    name: str
+    low: float = -math.inf
+    high: float = math.inf
+    ignores_offset: bool = False
+    energy: float = 0.0  # In a mean sample. Zero for a head that does not count.
+    emphasis: tuple[tuple[Slice, float], ...] = ()  # Factors that make faint slices count like the whole.
+
+    @classmethod
+    def of(cls, head: Head, arrays: list[Array]) -> "Scored":
+        node, scored = _squashing(head), cls(head.name)
+        if node and node.op == "LOGISTIC":
+            scored = cls(head.name, -LOGISTIC_REACH, LOGISTIC_REACH)
+        elif node:
+            weakest = min((float(rows.max(-1).min()) for rows in arrays if rows.size), default=-math.inf)
+            scored = cls(
+                head.name, weakest - _SOFTMAX_REACH / node.options.get("beta", 1.0), ignores_offset=True
+            )
+        energies = [Energy().add(seen := scored.visible(array), seen).signal for array in arrays]
+        return replace(scored, energy=float(np.mean(energies or [0])))
+
+    def visible(self, values: Array) -> Array:
+        return self._centred(np.clip(values, self.low, self.high))
+
+    def random_direction(self, values: Array, generator: np.random.Generator) -> Array:
+        """The gradient of a sum of the visible values with random signs."""
+        signs = generator.integers(0, 2, values.shape).astype(np.float32) * 2 - 1
+        factors = np.ones_like(signs)
+        for part, factor in self.emphasis:
+            within = np.moveaxis(factors, part.axis, 0)[part.start : part.stop]
+            np.maximum(within, factor, out=within)
+        return np.asarray(self._centred(signs) * factors * ((values > self.low) & (values < self.high)))
+
+    def _centred(self, values: Array) -> Array:
+        return values - values.mean(-1, keepdims=True) if self.ignores_offset and values.size else values
+
+
+def scored_tensors(entry: EntryPoint) -> list[Tensor]:
+    """One for each of `_heads`."""
+    return [node.input(0) if (node := _squashing(head)) else head.tensor for head in _heads(entry)]
+
+
+def _heads(entry: EntryPoint) -> list[Head]:
+    return [head for head in heads_of(entry) if not head.indices]
+
+
+def _squashing(head: Head) -> Node | None:
+    node = head.producer
+    squashes = node and node.op in ("SOFTMAX", "LOGISTIC") and node.options.get("beta", 1.0) > 0
+    return node if node and squashes and is_activation(node.input(0)) else None
+
+
+@dataclass(frozen=True)
+class Score:
+    noise: Array  # For each sample and output, as a share of that output's energy.
+    is_unusual: Array  # For each sample.
+
+    @property
+    def sqnr_db(self) -> float:
+        """The mean over the outputs."""
+        means = self.noise.mean(0)
+        return float(np.mean([decibels(1, mean) for mean in means[means > 0]] or [decibels(1, 0)]))
+
+    def loses_to(self, other: "Score") -> bool:
+        """In an output, by more than the choice of samples explains, or on the unusual samples."""
+        alone = (
+            (replace(self, noise=self.noise[:, [at]]), replace(other, noise=other.noise[:, [at]]))
+            for at in range(self.noise.shape[1])
+        )
+        return any(sum(ours.gain_over(theirs)) < 0 for ours, theirs in alone) or (
+            bool(self.is_unusual.any()) and self.on_unusual.sqnr_db < other.on_unusual.sqnr_db
+        )
+
+    @property
+    def on_unusual(self) -> "Score":
+        return Score(self.noise[self.is_unusual], self.is_unusual[self.is_unusual])
+
+    def gain_over(self, other: "Score") -> tuple[float, float]:
+        """In dB, and the standard error of that figure over the choice of samples."""
+        before, after = other.noise.mean(0), self.noise.mean(0)
+        counts = (before > 0) & (after > 0)
+        if not counts.any() or len(self.noise) < 2:
+            return self.sqnr_db - other.sqnr_db, 0.0
+        shares = other.noise[:, counts] / before[counts] - self.noise[:, counts] / after[counts]
+        spread = shares.mean(1).std(ddof=1) / np.sqrt(len(shares))
+        return self.sqnr_db - other.sqnr_db, float(10 / np.log(10) * spread)
+
+
+class HoldoutScorer:
+    def __init__(self, model: Model, parts: Split) -> None:
+        self._warm_up, self.samples = parts.warm_up, parts.held_out
+        self.unusual_count = len(parts.unusual)
+        self._is_unusual = np.isin(list(map(id, self.samples)), list(map(id, parts.unusual)))
+        tensors = {entry.key: scored_tensors(entry) for entry in entry_points(model)}
+        watched = {tensor for each in tensors.values() for tensor in each if is_activation(tensor)}
+        traced = list(trace(model, [*self._warm_up, *self.samples], watched))[len(self._warm_up) :]
+        self._wanted = [
+            [values.get(tensor) for tensor in tensors[sample.entry.key]]
+            for sample, values in zip(self.samples, traced, strict=True)
+        ]
+        self.heads: dict[str | None, list[Scored]] = {}
+        for entry in entry_points(model):
+            own = [values for s, values in zip(self.samples, traced, strict=True) if s.entry.key == entry.key]
+            self.heads[entry.key] = [
+                Scored.of(head, [values[tensor] for values in own if tensor in values])
+                for head, tensor in zip(_heads(entry), tensors[entry.key], strict=True)
+            ]
+
+    def emphasize(self, judgements: Iterable[Judgement]) -> None:
+        """Has the gradients tell what the slices lose that the judge singled out."""
+        parts = {each.key: [loss.part for loss in each.losses if loss.part] for each in judgements}
+
+        def factor(part: Slice, head: Scored) -> float:
+            return math.sqrt(head.energy * len(self.samples) / float(part.sums.variation.sum()))
+
+        for key, heads in self.heads.items():
+            heads[:] = [
+                replace(
+                    head,
+                    emphasis=tuple((part, factor(part, head)) for part in parts.get((key, head.name), ())),
+                )
+                for head in heads
+            ]
+
+    def score(self, draft: Draft) -> Score:
+        model = _returning_scored_tensors(draft)
+        runner = Runner(model, write_model(model))
+        for sample in self._warm_up:
+            runner.results(sample)
+        columns = [(key, at) for key, heads in self.heads.items() for at in range(len(heads))]
+        noise = np.zeros((len(self.samples), len(columns)))
+        for row, (sample, wanted) in enumerate(zip(self.samples, self._wanted, strict=True)):
+            results = runner.results(sample)[len(sample.entry.outputs) :]
+            for at, head in enumerate(self.heads[sample.entry.key]):
+                if head.energy and (expected := wanted[at]) is not None:
+                    error = Energy().add(head.visible(expected), head.visible(results[at])).noise
+                    noise[row, columns.index((sample.entry.key, at))] = error / head.energy
+        return Score(noise, self._is_unusual)
+
+
+def _returning_scored_tensors(draft: Draft) -> Model:
+    """The quantized model. They follow its outputs."""
+    draft = draft.copy()
+    plan = draft.solved()
+    for graph, entry in {entry.graph: entry for entry in entry_points(draft.model)}.items():
+        tensors = scored_tensors(entry)
+        for at, tensor in enumerate(tensors, len(graph.outputs)):
+            if tensor in graph.outputs and (choice := plan.returns.get((graph, graph.outputs.index(tensor)))):
+                plan.returns[graph, at] = choice
+        add_outputs(draft.model, graph, tensors)
+    materialize(draft.model, plan)
+    clean_up(draft.model)
+    return draft.model
