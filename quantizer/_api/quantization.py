@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from quantizer._algorithms.candidate import Candidate
 from quantizer._api.building import prepare, refuse_if_quantized
 from quantizer._api.calibration import KEPT_SAMPLES, calibration_for, earlier_conventions, unused_data_options
 from quantizer._api.checking import Check
@@ -40,7 +41,6 @@ from quantizer._planning import (
 from quantizer._reporting import Report
 from quantizer._reporting.report import Goal, MethodGain
 from quantizer._runtime.control import has_state
-from quantizer._tuning.draft import Draft
 from quantizer._tuning.holdout import split
 
 _NO_RANGES = "--ranges has no effect, since this scheme leaves the activations in float"
@@ -162,7 +162,7 @@ def quantize(
     cut_masks(graphs, plan)
     check = Check(partial(reference_runner, loaded), split(found.samples, has_state=has_state(graphs)))
     with status_line(shown=progress) as say:
-        tuner = Tuner(Draft(graphs, plan), check, effort, has_ranges=bool(ranges), say=say)
+        tuner = Tuner(Candidate(graphs, plan), check, effort, has_ranges=bool(ranges), say=say)
         if aim.is_set and not gauge:
             # The held-out ones are unbiased, and all together are less at the mercy of one sample.
             is_split = tuner.uses_methods and not has_state(graphs)
@@ -170,6 +170,12 @@ def quantize(
         tuning = tuner.run(gauge, is_replayable=bool(save_recipe))
     recipe_text = rules.text_with(tuning.raised, loaded._graphs, graphs) if save_recipe else ""
     plan, content = tuning.file.plan, tuning.file.content
+    if settings.target.is_accelerator:
+        from quantizer._api.simulation import fallbacks_of  # Only these targets need the simulator.
+
+        plan.warnings += [
+            f"left to the CPU: {line}" for line in fallbacks_of(tuning.file.model, settings.target)
+        ]
 
     if found.samples:
         verdict = verdict_on(tuning, check, effort, has_ranges=bool(ranges))

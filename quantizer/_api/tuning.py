@@ -5,39 +5,38 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from quantizer import _graph
-from quantizer._api.building import build
+from quantizer._algorithms.candidate import Built, Candidate, build
+from quantizer._algorithms.column_scaling import scale_columns
+from quantizer._algorithms.context import Context
+from quantizer._algorithms.layerwise import Fit, fit_layers
+from quantizer._algorithms.range_headroom import add_headroom
 from quantizer._api.checking import Check, repair_margin, ruins
 from quantizer._api.goals import Gauge, margin
 from quantizer._api.remedies import interface_causes
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
 from quantizer._runtime.control import obstacle_to_stepping
-from quantizer._tuning.columns import scale_columns
-from quantizer._tuning.draft import Built, Draft
 from quantizer._tuning.effects import measure_effects
-from quantizer._tuning.evidence import Evidence
 from quantizer._tuning.holdout import FEWEST_FITTED, FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, RangesSet
-from quantizer._tuning.ladder import Types, build_ladder
-from quantizer._tuning.room import make_room
+from quantizer._tuning.precision_ranking import Types, rank_precisions
 from quantizer._tuning.scorer import HoldoutScorer
 from quantizer._tuning.search import Outcome, search, with_types
-from quantizer._tuning.sweep import Fit, fit_layers
 from quantizer._tuning.tuner import METHODS, RANGES, ROOM, Trial, Tuned, tune
-from quantizer._tuning.weight_ladder import build_weight_ladder
+from quantizer._tuning.weight_ranking import rank_weight_precisions
 
 EFFORTS = ("fast", "default", "max")
-_PROBED = {"fast": 16, "default": 16, "max": 64}
+_BACKWARD_PASSES = {"fast": 16, "default": 16, "max": 64}
 _REPLAYS = 4
 _WORTH_RAISING_DB = 3.0  # Where the goal is out of reach. Of what can be had, the last third of it is left.
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """The methods' work on one draft."""
+    """The methods' work on one candidate."""
 
-    start: Draft
+    start: Candidate
     tuned: Tuned
-    types: Types = field(default_factory=dict)  # Raised by the search. Nodes of `tuned.draft`.
+    types: Types = field(default_factory=dict)  # Raised by the search. Nodes of `tuned.candidate`.
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Tuning:
     # For an honest figure: samples that set no range of this file. It may be `file` made anew without them.
     unseen: tuple[Built, Sequence[Sample]] | None = None
     methods: tuple[Trial, ...] = ()
-    raised: Types = field(default_factory=dict)  # Nodes of the first draft.
+    raised: Types = field(default_factory=dict)  # Nodes of the first candidate.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -56,18 +55,18 @@ Margin = Callable[[Built], float]  # By how much a file beats its goal. Negative
 
 class Tuner:
     def __init__(
-        self, draft: Draft, check: Check, effort: str, *, has_ranges: bool, say: Callable[[str], None]
+        self, candidate: Candidate, check: Check, effort: str, *, has_ranges: bool, say: Callable[[str], None]
     ) -> None:
         """`has_ranges` says that the user chose a range method, which then stands."""
         self._start, self._check, self._parts, self._effort, self._say = (
-            draft,
+            candidate,
             check,
             check.parts,
             effort,
             say,
         )
         self._methods = [name for name in METHODS if not (has_ranges and name in (ROOM, RANGES))]
-        self._obstacle = obstacle_to_stepping(draft.model)
+        self._obstacle = obstacle_to_stepping(candidate.model)
         self.uses_methods = (
             effort != "fast" and not self._obstacle and len(self._parts.fitted) >= FEWEST_FITTED
         )
@@ -90,25 +89,27 @@ class Tuner:
         raised = _moved(attempt.types, self._start)
         return Tuning(file, found, self._unseen(attempt, file), attempt.tuned.trials, raised, self._warnings)
 
-    def _attempt(self, start: Draft) -> Attempt:
+    def _attempt(self, start: Candidate) -> Attempt:
         if not self.uses_methods:
             return Attempt(start, Tuned(start, Fit(), start))
         # With few samples, the choices must allow for what the ranges clip, and the file must use them all.
-        is_ample, evidence = self._parts.is_ample, self._evidence(start)
+        is_ample, scorer = self._parts.is_ample, HoldoutScorer(start.model, self._parts)
+        context = scorer.context(_BACKWARD_PASSES[self._effort])
         tuned = tune(
             start if is_ample else RangesSet(start, self._parts).undone(),
-            evidence,
+            context,
+            scorer,
             self._methods,
             is_thorough=self._effort == "max",
             announce=lambda name: self._say(f"Trying {name}"),
         )
-        return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(evidence)))
+        return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(context)))
 
-    def _with_all(self, evidence: Evidence) -> Evidence:
-        return replace(evidence, samples=self._parts.samples)
+    def _with_all(self, context: Context) -> Context:
+        return replace(context, samples=self._parts.samples)
 
-    def _evidence(self, draft: Draft) -> Evidence:
-        return Evidence(self._parts.fitted, HoldoutScorer(draft.model, self._parts), _PROBED[self._effort])
+    def _context(self, candidate: Candidate) -> Context:
+        return HoldoutScorer(candidate.model, self._parts).context(_BACKWARD_PASSES[self._effort])
 
     def _can_repair(self, file: Built, found: list[Judgement]) -> bool:
         if not ruins(found) or self._effort == "fast" or self._obstacle:
@@ -139,30 +140,31 @@ class Tuner:
         if start.margin >= 0:
             return attempt, start.file
 
-        evidence = self._evidence(attempt.start)
-        evidence.scorer.emphasize(self._check(start.file.runner()))
+        scorer = HoldoutScorer(attempt.start.model, self._parts)
+        scorer.emphasize(self._check(start.file.runner()))
+        context = scorer.context(_BACKWARD_PASSES[self._effort])
         if not (self.uses_methods and self._parts.is_ample):
-            evidence = self._with_all(evidence)
-        ladder = _ladder(attempt.tuned, evidence)
+            context = self._with_all(context)
+        ranking = _ranking(attempt.tuned, context)
 
         def file_with(types: Types) -> Built:
-            return build(self._fitted_with(attempt.tuned, types, evidence))
+            return build(self._fitted_with(attempt.tuned, types, context))
 
-        best = search(start, ladder, file_with, margin_of)
+        best = search(start, ranking, file_with, margin_of)
         if ruined and best.margin < 0:  # The best file may have every layer raised, for next to nothing.
             enough = best.margin - _WORTH_RAISING_DB / 3
             is_worth_it = best.margin > start.margin + _WORTH_RAISING_DB
             lower = replace(start, margin=start.margin - enough)
             best = (
-                search(lower, ladder, file_with, lambda each: margin_of(each) - enough)
+                search(lower, ranking, file_with, lambda each: margin_of(each) - enough)
                 if is_worth_it
                 else start
             )
         if best.rung < 0:
             return attempt, start.file
-        found = replace(attempt, types=ladder[best.rung]), best.file
+        found = replace(attempt, types=ranking[best.rung]), best.file
         if self.uses_methods and (is_replayable or best.margin < 0):
-            return self._retuned(attempt.start, ladder, best, margin_of, is_replayable) or found
+            return self._retuned(attempt.start, ranking, best, margin_of, is_replayable) or found
         return found
 
     def _with_scaled_columns(
@@ -176,28 +178,28 @@ class Tuner:
         return attempt, start
 
     def _retuned(
-        self, start: Draft, ladder: list[Types], best: Outcome, margin_of: Margin, is_replayable: bool
+        self, start: Candidate, ranking: list[Types], best: Outcome, margin_of: Margin, is_replayable: bool
     ) -> tuple[Attempt, Built] | None:
         """The methods choose differently once they know the types from the outset, as with a recipe."""
-        steps = (best.rung + step**2 * max(len(ladder) // 32, 1) for step in range(_REPLAYS))
-        rungs = [min(rung, len(ladder) - 1) for rung in steps] if is_replayable else [len(ladder) - 1]
+        steps = (best.rung + step**2 * max(len(ranking) // 32, 1) for step in range(_REPLAYS))
+        rungs = [min(rung, len(ranking) - 1) for rung in steps] if is_replayable else [len(ranking) - 1]
         for rung in dict.fromkeys(rungs):
-            raised = _moved(ladder[rung], start)
+            raised = _moved(ranking[rung], start)
             again = self._attempt(with_types(start, raised, as_recipe=True))
             file = build(again.tuned.fitted)
             if margin_of(file) >= min(best.margin, 0):
-                return replace(again, types=_moved(raised, again.tuned.draft)), file
+                return replace(again, types=_moved(raised, again.tuned.candidate)), file
         if is_replayable:
             self._warnings.append(
                 "with the saved recipe the accuracy methods choose otherwise, and reach less"
             )
         return None
 
-    def _fitted_with(self, tuned: Tuned, types: Types, evidence: Evidence) -> Draft:
-        draft = with_types(tuned.draft, types)
+    def _fitted_with(self, tuned: Tuned, types: Types, context: Context) -> Candidate:
+        candidate = with_types(tuned.candidate, types)
         if types and self.uses_methods and ROOM in self._methods:
-            draft = make_room(draft, evidence, only_int16=True) or draft
-        return fit_layers(draft, evidence, tuned.fit)
+            candidate = add_headroom(candidate, context, only_int16=True) or candidate
+        return fit_layers(candidate, context, tuned.fit)
 
     def _unseen(self, attempt: Attempt, file: Built) -> tuple[Built, Sequence[Sample]] | None:
         parts, tuned = self._parts, attempt.tuned
@@ -209,9 +211,9 @@ class Tuner:
             return file, ranges.setting_none
         if not (self.uses_methods or attempt.types):
             return build(ranges.undone()), held_out
-        evidence = self._evidence(attempt.start)
-        tuned = tuned.repeated(ranges.undone(), evidence, fits=False)
-        return build(self._fitted_with(tuned, _moved(attempt.types, tuned.draft), evidence)), held_out
+        context = self._context(attempt.start)
+        tuned = tuned.repeated(ranges.undone(), context, fits=False)
+        return build(self._fitted_with(tuned, _moved(attempt.types, tuned.candidate), context)), held_out
 
     def _why_no_methods(self) -> list[str]:
         if self._effort == "fast" or self.uses_methods or not self._parts.samples:
@@ -220,14 +222,14 @@ class Tuner:
         return [f"the accuracy methods were left out, since {reason}"]
 
 
-def _ladder(tuned: Tuned, evidence: Evidence) -> list[Types]:
-    plan = tuned.draft.solved()
-    ladder_of = build_ladder if plan.settings.scheme.needs_data else build_weight_ladder
-    effects = measure_effects(tuned.draft, plan, evidence, corrects_biases=tuned.fit.biases)
-    return ladder_of(tuned.draft.model, plan, effects)
+def _ranking(tuned: Tuned, context: Context) -> list[Types]:
+    plan = tuned.candidate.solved()
+    ranking_of = rank_precisions if plan.settings.scheme.needs_data else rank_weight_precisions
+    effects = measure_effects(tuned.candidate, plan, context, corrects_biases=tuned.fit.biases)
+    return ranking_of(tuned.candidate.model, plan, effects)
 
 
-def _moved(types: Types, draft: Draft) -> dict[_graph.Node, str]:
-    """To another draft. Methods replace and add operators, but keep the names of the tensors."""
+def _moved(types: Types, candidate: Candidate) -> dict[_graph.Node, str]:
+    """To another candidate. Methods replace and add operators, but keep the names of the tensors."""
     by_name = {node.name: name for node, name in types.items()}
-    return {node: by_name[node.name] for node in draft.model.nodes() if node.name in by_name}
+    return {node: by_name[node.name] for node in candidate.model.nodes() if node.name in by_name}

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, DType, QParams, Shape
+from quantizer._ops.matmul_views import MatmulView
 
 # Takes one array for each input (None for an omitted one), and gives the output or a list of them.
 Compute = Callable[..., Array | list[Array]]
@@ -64,6 +65,7 @@ class Operator:
     stays_float: str = ""
 
     weights: Weights | None = None
+    as_matmul: Callable[[Node, Shape], MatmulView] | None = None  # Takes the shape of the data input.
     symmetric_constants: bool = False  # Its constants are weights, for which fast kernels want no offset.
     int16_options: Mapping[str, int] = field(default_factory=dict)  # Set when it runs in int16.
     hybrid_options: Mapping[str, int] = field(default_factory=dict)  # Set when floats meet its codes.

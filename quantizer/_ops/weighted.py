@@ -31,6 +31,7 @@ from quantizer._ops.integer import (
     output_bounds,
     to_codes,
 )
+from quantizer._ops.matmul_views import ConvView, DepthwiseView, MatmulView
 from quantizer._ops.window import Window
 
 _INT32_CODE, _INT64_CODE = 2, 4
@@ -248,6 +249,7 @@ OPERATORS = [
         products.conv_shape,
         options_table="Conv2DOptions",
         weights=CONV_WEIGHTS,
+        as_matmul=ConvView,
         grain=math.prod,
     ),
     Operator(
@@ -258,6 +260,7 @@ OPERATORS = [
         products.depthwise_shape,
         options_table="DepthwiseConv2DOptions",
         weights=DEPTHWISE_WEIGHTS,
+        as_matmul=DepthwiseView,
         grain=math.prod,
     ),
     Operator(
@@ -284,6 +287,7 @@ OPERATORS = [
         int16_options={"quantized_bias_type": _INT64_CODE},  # Required where there is one weight scale.
         hybrid_options=_ASYMMETRIC_INPUTS,
         weights=DENSE_WEIGHTS,
+        as_matmul=MatmulView,
         grain=math.prod,
     ),
     Operator(

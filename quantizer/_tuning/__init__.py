@@ -1,1 +1,1 @@
-"""Accuracy methods, and the search for mixed precision."""
+"""Tries the accuracy methods on held-out samples, and searches for mixed precision."""

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantizer._algorithms.analysis.derivatives import before_activation
+from quantizer._algorithms.analysis.sensitivity import sensitivities
+from quantizer._algorithms.bias_correction import products_of
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import Context
 from quantizer._graph import Node, Tensor, Use
+from quantizer._interpreter.floats import variables
+from quantizer._interpreter.streams import rounded, rounding_params
 from quantizer._numerics import Array, DType
 from quantizer._ops import definition_of
 from quantizer._passes.editing import is_plain_float
 from quantizer._planning import Plan
 from quantizer._runtime.partition import Step
-from quantizer._tuning.biases import products_of
-from quantizer._tuning.derivatives import before_activation
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence
-from quantizer._tuning.floats import variables
-from quantizer._tuning.probes import probes
-from quantizer._tuning.streams import rounded, rounding_params
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,24 @@ class Effects:
     sizes: dict[Tensor, int]  # In a real sample, as the stored shapes may be placeholders.
 
 
-def measure_effects(draft: Draft, plan: Plan, evidence: Evidence, *, corrects_biases: bool) -> Effects:
-    """`plan` is the draft's, solved."""
-    weight_errors = {node: step for node in draft.model.nodes() if (step := _weight_error(node, plan))}
+def measure_effects(candidate: Candidate, plan: Plan, context: Context, *, corrects_biases: bool) -> Effects:
+    """`plan` is the candidate's, solved."""
+    weight_errors = {node: step for node in candidate.model.nodes() if (step := _weight_error(node, plan))}
     activations: dict[Tensor, _Noise] = defaultdict(_Noise)
     weights: dict[Node, _Noise] = defaultdict(_Noise)
     in_int16: dict[Tensor, float] = defaultdict(float)
     sizes: dict[Tensor, int] = {}
-    samples = evidence.samples[: 2 * evidence.probed]
-    for probe in probes(draft.model, samples, evidence.scorer):
-        sizes |= {tensor: values.size for tensor, values in probe.values.items()}
-        for tensor, gradient in probe.gradients.items():
-            values, node = probe.values[tensor], tensor.producer
+    samples = context.samples[: 2 * context.backward_passes]
+    for sensitivity in sensitivities(candidate.model, samples, context):
+        sizes |= {tensor: values.size for tensor, values in sensitivity.values.items()}
+        for tensor, gradient in sensitivity.gradients.items():
+            values, node = sensitivity.values[tensor], tensor.producer
             if values.size and (params := rounding_params(tensor, plan)):
                 activations[tensor].add(rounded(values, params) - values, gradient)
                 fine = 2 * params.span.magnitude / DType.INT16.limits[1]
                 in_int16[tensor] += float(np.square(gradient).sum()) * fine**2 / 12 / len(samples)
             if values.size and node in weight_errors and node:
-                (errors,) = weight_errors[node]([probe.values[source] for source in variables(node)])
+                (errors,) = weight_errors[node]([sensitivity.values[source] for source in variables(node)])
                 weights[node].add(errors, before_activation(node, values, gradient))
     return Effects(
         {tensor: noise.total(corrects_biases) / len(samples) for tensor, noise in activations.items()},
@@ -68,7 +68,7 @@ def _weight_error(node: Node, plan: Plan) -> Step | None:
 
 
 class _Noise:
-    """What one source of errors does to the outputs, over several probes."""
+    """What one source of errors does to the outputs, over several sensitivities."""
 
     def __init__(self) -> None:
         self._rows: dict[int, list[tuple[float, Array, Array]]] = defaultdict(list)  # By number of channels.

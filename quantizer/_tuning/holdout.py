@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import ENOUGH_SAMPLES
 from quantizer._calibration import Calibrator, watched_tensors
 from quantizer._data import Sample
 from quantizer._evaluation.rarity import unusual_samples
 from quantizer._graph import Tensor
 from quantizer._numerics import DType, Range
 from quantizer._numerics.statistics import Observed
-from quantizer._tuning.draft import Draft
 
 FEWEST_SAMPLES, FEWEST_FITTED = 5, 3  # For the accuracy methods. The split leaves that many of those.
 FEWEST_FOR_A_FIGURE = 6
-ENOUGH_SAMPLES = 40  # From here on, a few more hardly change a range.
 _UNUSUAL_FIRST = 8
 
 
@@ -58,16 +58,16 @@ def _without(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample
 
 
 class RangesSet:
-    """Which of a draft's ranges the typical held-out samples have set."""
+    """Which of a candidate's ranges the typical held-out samples have set."""
 
-    def __init__(self, draft: Draft, parts: Split) -> None:
-        self._draft, self._spans = draft, defaultdict[Tensor, list[Range]](list)
+    def __init__(self, candidate: Candidate, parts: Split) -> None:
+        self._candidate, self._spans = candidate, defaultdict[Tensor, list[Range]](list)
         self.setting_none = parts.typical(parts.held_out)
-        observed = draft.plan.observed
+        observed = candidate.plan.observed
         if not any(seen.highest for seen in observed.values()):
             return
-        tensors = watched_tensors(draft.model)
-        calibrator = Calibrator(draft.model, ["minmax"] * len(tensors))
+        tensors = watched_tensors(candidate.model)
+        calibrator = Calibrator(candidate.model, ["minmax"] * len(tensors))
         for sample in parts.warm_up:
             calibrator.add(sample)
         calibrator.take()
@@ -79,17 +79,17 @@ class RangesSet:
                     if _within(seen, [span]) != Range(seen.lowest[0], seen.highest[0]):
                         self.setting_none = _without(self.setting_none, [sample])
 
-    def undone(self) -> Draft:
-        """With the ranges that calibration would have found without them, or else the draft as it is."""
-        draft, plan = self._draft, self._draft.plan.fresh()
+    def undone(self) -> Candidate:
+        """With the ranges that calibration would have found without them, or else the candidate as it is."""
+        candidate, plan = self._candidate, self._candidate.plan.fresh()
         # Firmware often writes `pixel - 128` into an integer input, trusting that it spans the data.
-        given = [] if plan.settings.input_type is DType.FLOAT32 else draft.model.graphs[0].inputs
+        given = [] if plan.settings.input_type is DType.FLOAT32 else candidate.model.graphs[0].inputs
         for tensor, spans in self._spans.items():
             low, high = _within(seen := plan.observed[tensor], spans)
             chosen = Range(max(seen.chosen.low, low), min(seen.chosen.high, high))
             if chosen.low <= chosen.high and tensor not in given and not plan.is_pinned(tensor):
                 plan.observed[tensor] = replace(seen, chosen=chosen, extremes=Range(low, high))
-        return draft if plan.observed == draft.plan.observed else Draft(draft.model, plan)
+        return candidate if plan.observed == candidate.plan.observed else Candidate(candidate.model, plan)
 
 
 def _within(seen: Observed, held_out: Sequence[Range]) -> Range:

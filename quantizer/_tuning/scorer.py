@@ -1,8 +1,6 @@
-"""Scores drafts, quantized and run for real, on the samples that no method is fitted on.
+"""Scores candidates, quantized and run for real, on the samples that no method is fitted on.
 
-It looks at the judge's heads, by a figure that is steadier than the judge's own. A final SOFTMAX or LOGISTIC
-hides the error of most samples and magnifies that of a few, so a few dozen samples say little about it. The
-scores in front of it show the same error in every sample.
+It looks at the judge's heads, by a figure that is steadier than the judge's own.
 """
 
 import math
@@ -11,77 +9,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantizer._algorithms.analysis.objective import Scored, scored_heads, scored_tensors
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import Context
 from quantizer._evaluation import Runner
 from quantizer._evaluation.errors import Energy, decibels
-from quantizer._evaluation.heads import Head, add_outputs, heads_of
+from quantizer._evaluation.heads import add_outputs
 from quantizer._evaluation.judge import Judgement
 from quantizer._evaluation.sums import Slice
 from quantizer._formats import write_model
-from quantizer._graph import EntryPoint, Model, Node, Tensor, entry_points
+from quantizer._graph import Model, entry_points
+from quantizer._interpreter.floats import is_activation, trace
 from quantizer._numerics import Array
 from quantizer._passes import clean_up
 from quantizer._planning import materialize
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.floats import is_activation, trace
 from quantizer._tuning.holdout import Split
-from quantizer._tuning.visibility import LOGISTIC_REACH
-
-_SOFTMAX_REACH = 5.0  # Scores this far below the weakest winner do not count.
-
-
-@dataclass(frozen=True)
-class Scored:
-    """What counts of the tensor at which one head is scored."""
-
-    name: str
-    low: float = -math.inf
-    high: float = math.inf
-    ignores_offset: bool = False
-    energy: float = 0.0  # In a mean sample. Zero for a head that does not count.
-    emphasis: tuple[tuple[Slice, float], ...] = ()  # Factors that make faint slices count like the whole.
-
-    @classmethod
-    def of(cls, head: Head, arrays: list[Array]) -> "Scored":
-        node, scored = _squashing(head), cls(head.name)
-        if node and node.op == "LOGISTIC":
-            scored = cls(head.name, -LOGISTIC_REACH, LOGISTIC_REACH)
-        elif node:
-            weakest = min((float(rows.max(-1).min()) for rows in arrays if rows.size), default=-math.inf)
-            scored = cls(
-                head.name, weakest - _SOFTMAX_REACH / node.options.get("beta", 1.0), ignores_offset=True
-            )
-        energies = [Energy().add(seen := scored.visible(array), seen).signal for array in arrays]
-        return replace(scored, energy=float(np.mean(energies or [0])))
-
-    def visible(self, values: Array) -> Array:
-        return self._centred(np.clip(values, self.low, self.high))
-
-    def random_direction(self, values: Array, generator: np.random.Generator) -> Array:
-        """The gradient of a sum of the visible values with random signs."""
-        signs = generator.integers(0, 2, values.shape).astype(np.float32) * 2 - 1
-        factors = np.ones_like(signs)
-        for part, factor in self.emphasis:
-            within = np.moveaxis(factors, part.axis, 0)[part.start : part.stop]
-            np.maximum(within, factor, out=within)
-        return np.asarray(self._centred(signs) * factors * ((values > self.low) & (values < self.high)))
-
-    def _centred(self, values: Array) -> Array:
-        return values - values.mean(-1, keepdims=True) if self.ignores_offset and values.size else values
-
-
-def scored_tensors(entry: EntryPoint) -> list[Tensor]:
-    """One for each of `_heads`."""
-    return [node.input(0) if (node := _squashing(head)) else head.tensor for head in _heads(entry)]
-
-
-def _heads(entry: EntryPoint) -> list[Head]:
-    return [head for head in heads_of(entry) if not head.indices]
-
-
-def _squashing(head: Head) -> Node | None:
-    node = head.producer
-    squashes = node and node.op in ("SOFTMAX", "LOGISTIC") and node.options.get("beta", 1.0) > 0
-    return node if node and squashes and is_activation(node.input(0)) else None
 
 
 @dataclass(frozen=True)
@@ -123,7 +65,7 @@ class Score:
 class HoldoutScorer:
     def __init__(self, model: Model, parts: Split) -> None:
         self._warm_up, self.samples = parts.warm_up, parts.held_out
-        self.unusual_count = len(parts.unusual)
+        self._parts = parts
         self._is_unusual = np.isin(list(map(id, self.samples)), list(map(id, parts.unusual)))
         tensors = {entry.key: scored_tensors(entry) for entry in entry_points(model)}
         watched = {tensor for each in tensors.values() for tensor in each if is_activation(tensor)}
@@ -137,8 +79,12 @@ class HoldoutScorer:
             own = [values for s, values in zip(self.samples, traced, strict=True) if s.entry.key == entry.key]
             self.heads[entry.key] = [
                 Scored.of(head, [values[tensor] for values in own if tensor in values])
-                for head, tensor in zip(_heads(entry), tensors[entry.key], strict=True)
+                for head, tensor in zip(scored_heads(entry), tensors[entry.key], strict=True)
             ]
+
+    def context(self, backward_passes: int = 16) -> Context:
+        """What the methods may know, which leaves out the held-out samples."""
+        return Context(self._parts.fitted, self.heads, len(self._parts.unusual), backward_passes)
 
     def emphasize(self, judgements: Iterable[Judgement]) -> None:
         """Has the gradients tell what the slices lose that the judge singled out."""
@@ -156,8 +102,8 @@ class HoldoutScorer:
                 for head in heads
             ]
 
-    def score(self, draft: Draft) -> Score:
-        model = _returning_scored_tensors(draft)
+    def score(self, candidate: Candidate) -> Score:
+        model = _returning_scored_tensors(candidate)
         runner = Runner(model, write_model(model))
         for sample in self._warm_up:
             runner.results(sample)
@@ -172,16 +118,16 @@ class HoldoutScorer:
         return Score(noise, self._is_unusual)
 
 
-def _returning_scored_tensors(draft: Draft) -> Model:
+def _returning_scored_tensors(candidate: Candidate) -> Model:
     """The quantized model. They follow its outputs."""
-    draft = draft.copy()
-    plan = draft.solved()
-    for graph, entry in {entry.graph: entry for entry in entry_points(draft.model)}.items():
+    candidate = candidate.copy()
+    plan = candidate.solved()
+    for graph, entry in {entry.graph: entry for entry in entry_points(candidate.model)}.items():
         tensors = scored_tensors(entry)
         for at, tensor in enumerate(tensors, len(graph.outputs)):
             if tensor in graph.outputs and (choice := plan.returns.get((graph, graph.outputs.index(tensor)))):
                 plan.returns[graph, at] = choice
-        add_outputs(draft.model, graph, tensors)
-    materialize(draft.model, plan)
-    clean_up(draft.model)
-    return draft.model
+        add_outputs(candidate.model, graph, tensors)
+    materialize(candidate.model, plan)
+    clean_up(candidate.model)
+    return candidate.model

@@ -1,12 +1,12 @@
-"""Finds a low rung of the ladder on which the real, quantized model meets a goal."""
+"""Finds a low rung of the ranking on which the real, quantized model meets a goal."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from quantizer._algorithms.candidate import Built, Candidate
 from quantizer._errors import ModelError
 from quantizer._numerics import DType
-from quantizer._tuning.draft import Built, Draft
-from quantizer._tuning.ladder import Types
+from quantizer._tuning.precision_ranking import Types
 
 _REASON = "the goal needs it"
 _BY_NAME = {str(dtype): dtype for dtype in DType}
@@ -19,28 +19,28 @@ class Outcome:
     margin: float  # By how much the goal is beaten. Negative where it is missed.
 
 
-def with_types(draft: Draft, types: Types, *, as_recipe: bool = False) -> Draft:
+def with_types(candidate: Candidate, types: Types, *, as_recipe: bool = False) -> Candidate:
     """Shares the model, which is copied before it is edited. Only a recipe can change a weight scheme."""
-    plan = draft.plan.fresh()
+    plan = candidate.plan.fresh()
     if as_recipe or not plan.settings.scheme.needs_data:
         plan.choices.types.update(types)
     else:
         plan.requested |= {node: (_BY_NAME[name], _REASON) for node, name in types.items()}
-    return Draft(draft.model, plan)
+    return Candidate(candidate.model, plan)
 
 
 def search(
     start: Outcome,
-    ladder: Sequence[Types],
+    ranking: Sequence[Types],
     build: Callable[[Types], Built],
     margin_of: Callable[[Built], float],
 ) -> Outcome:
     """Doubles its steps up to a rung that is enough, then halves them. Failing that, gives the best seen."""
-    best, missed, step = start, start.rung, max(len(ladder) // 32, 1)
-    while missed + 1 < (best.rung if best.margin >= 0 else len(ladder)):
-        rung = (missed + best.rung) // 2 if best.margin >= 0 else min(missed + step, len(ladder) - 1)
+    best, missed, step = start, start.rung, max(len(ranking) // 32, 1)
+    while missed + 1 < (best.rung if best.margin >= 0 else len(ranking)):
+        rung = (missed + best.rung) // 2 if best.margin >= 0 else min(missed + step, len(ranking) - 1)
         try:
-            file = build(ladder[rung])
+            file = build(ranking[rung])
             outcome = Outcome(rung, file, margin_of(file))
         except ModelError:  # The runtime refuses this mix of types.
             outcome = None

@@ -1,10 +1,9 @@
 import pytest
 
 import quantizer
-from quantizer._api.building import build
+from quantizer._algorithms.candidate import Candidate, build
 from quantizer._numerics import DType, QParams
 from quantizer._planning import precisions_for, solve
-from quantizer._tuning.draft import Draft
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import Net
 from tests.support.planning import calibrated, quantize_fast
@@ -17,7 +16,7 @@ def test_a_request_wins_in_both_directions():
     first, *norm, last = graphs.nodes()
     plan.requested = dict.fromkeys(norm, (DType.INT8, "asked"))
     plan.requested |= {first: (DType.INT16, "asked"), last: (DType.FLOAT32, "asked")}
-    content = build(Draft(graphs, plan)).content
+    content = build(Candidate(graphs, plan)).content
     parsed = Parsed(content)
     assert [layer.inputs[0].type for layer in parsed.all("FULLY_CONNECTED")] == ["int16", "float32"]
     assert parsed.one("RSQRT").inputs[0].type == "int8"
@@ -38,7 +37,7 @@ def test_given_weight_scales_are_used_and_clip_at_127():
     net = Net()
     graphs, plan = calibrated(net.build(net.dense(net.input(1, 64), 2)), net.samples())
     plan.weight_params[next(graphs.nodes())] = QParams.of(DType.INT8, [2**-10, 2**-12])
-    weights = Parsed(build(Draft(graphs, plan)).content).one("FULLY_CONNECTED").inputs[1]
+    weights = Parsed(build(Candidate(graphs, plan)).content).one("FULLY_CONNECTED").inputs[1]
     assert list(weights.scales) == [2**-10, 2**-12]
     assert (weights.value.min(), weights.value.max()) == (-127, 127)
 

@@ -3,7 +3,8 @@
 from functools import partial
 
 import quantizer
-from quantizer._api.building import build, prepare
+from quantizer._algorithms.candidate import Candidate, build
+from quantizer._api.building import prepare
 from quantizer._api.settings import choose_settings
 from quantizer._calibration import Calibrator, choose_ranges, watched_tensors
 from quantizer._data import Sample
@@ -34,4 +35,5 @@ def calibrated(model, samples, settings=None):
 def built(model, samples, **options):
     """The file and the plan that the rules alone give. Nothing measures or repairs them."""
     graphs, plan = calibrated(model, samples, choose_settings(**options))
-    return bytes(build(graphs, plan)), plan
+    file = build(Candidate(graphs, plan))
+    return bytes(file.content), file.plan

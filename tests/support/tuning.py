@@ -2,26 +2,25 @@
 
 import numpy as np
 
+from quantizer._algorithms.candidate import Candidate
 from quantizer._data import Sample
 from quantizer._formats import write_model
 from quantizer._graph import entry_points
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence
 from quantizer._tuning.holdout import split
 from quantizer._tuning.scorer import HoldoutScorer
 from tests.support.net import RELU, SAME, Net
 from tests.support.planning import calibrated
 
 
-def drafted(model, samples, settings=None):
+def candidate_of(model, samples, settings=None):
     graphs, plan = calibrated(model, samples, settings)
     (entry,) = entry_points(graphs)
     parts = split([Sample("", entry, arrays) for arrays in samples])
-    return Draft(graphs, plan), Evidence(parts.fitted, HoldoutScorer(graphs, parts))
+    return Candidate(graphs, plan), HoldoutScorer(graphs, parts).context()
 
 
-def in_float(draft):
-    return bytes(write_model(draft.model))
+def in_float(candidate):
+    return bytes(write_model(candidate.model))
 
 
 def unevenness(count):

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from quantizer._tuning.equalization import equalize
-from quantizer._tuning.sweep import Fit, fit_layers
+from quantizer._algorithms.cross_layer_equalization import equalize
+from quantizer._algorithms.layerwise import Fit, fit_layers
 from tests.ops.test_operators import ROWS
 from tests.support.judges import worst_sqnr
 from tests.support.net import RELU, Net
-from tests.support.tuning import drafted, in_float, unevenness
+from tests.support.tuning import candidate_of, in_float, unevenness
 
 
 class BehindLayers(Net):
@@ -22,10 +22,10 @@ class BehindLayers(Net):
 
 def check(net, model, samples=None):
     samples = samples or net.samples(6)
-    draft, evidence = drafted(model, samples)
-    equalized = equalize(draft, evidence)
-    assert worst_sqnr(model, in_float(equalized or draft), samples[:3]) > 90
-    return equalized, evidence
+    candidate, context = candidate_of(model, samples)
+    equalized = equalize(candidate, context)
+    assert worst_sqnr(model, in_float(equalized or candidate), samples[:3]) > 90
+    return equalized, context
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -55,5 +55,5 @@ def test_an_empty_constant_is_no_obstacle():
     net = BehindLayers()
     total = net.dense(net.dense(net.input(1, 6), 6, fusedActivationFunction=RELU), 1)
     scalar = net.op("RESHAPE", total, net.tensor((0,), "int32"), shape=())
-    equalized, evidence = check(net, net.build(scalar))
-    assert fit_layers(equalized, evidence, Fit(biases=True)) is not equalized
+    equalized, context = check(net, net.build(scalar))
+    assert fit_layers(equalized, context, Fit(biases=True)) is not equalized

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from quantizer._algorithms.analysis.derivatives import Derivatives
 from quantizer._graph import entry_points
-from quantizer._tuning.derivatives import Derivatives
-from quantizer._tuning.floats import trace
+from quantizer._interpreter.floats import trace
 from tests.support.judges import outputs_of
 from tests.support.net import RELU, RELU6, VALID, Net
-from tests.support.tuning import depthwise, drafted
+from tests.support.tuning import candidate_of, depthwise
 
 
 def attention(net, x, **options):
@@ -50,9 +50,9 @@ OPERATORS = {
 def test_a_gradient_predicts_what_litert_makes_of_a_small_change(build):
     net = Net()
     model = net.build(build(net, net.input(1, 6, 5, 4)))
-    draft, evidence = drafted(model, net.samples(5))
-    graph, sample = entry_points(draft.model)[0].graph, evidence.samples[0]
-    (values,) = trace(draft.model, [sample], graph.tensors)
+    candidate, context = candidate_of(model, net.samples(5))
+    graph, sample = entry_points(candidate.model)[0].graph, context.samples[0]
+    (values,) = trace(candidate.model, [sample], graph.tensors)
     direction = np.float32(net.rng.normal(size=values[graph.outputs[0]].shape))
     gradients, derivatives = {graph.outputs[0]: direction}, Derivatives()
     for node in reversed(graph.nodes):

@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api.building import build
-from quantizer._tuning.ranges import narrow_ranges
+from quantizer._algorithms.candidate import build
+from quantizer._algorithms.mse_clipping import clip_ranges
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import Net
-from tests.support.tuning import drafted
+from tests.support.tuning import candidate_of
 
 
 def narrowed(model, samples, operator):
     """The file, and the range of the operator's input."""
-    draft = narrow_ranges(*drafted(model, samples))
-    content = bytes(build(draft).content)
+    candidate = clip_ranges(*candidate_of(model, samples))
+    content = bytes(build(candidate).content)
     scale, zero_point = Parsed(content).one(operator).inputs[0].params
     return content, (scale * (-128 - zero_point), scale * (127 - zero_point))
 

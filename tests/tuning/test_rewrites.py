@@ -3,31 +3,39 @@
 import numpy as np
 import pytest
 
-from quantizer._api.building import build
-from quantizer._tuning.equalization import equalize
-from quantizer._tuning.gates import open_gates
-from quantizer._tuning.outliers import open_borders
-from quantizer._tuning.pools import free_pools
-from quantizer._tuning.residuals import raise_residuals
+from quantizer._algorithms.candidate import build
+from quantizer._algorithms.cross_layer_equalization import equalize
+from quantizer._algorithms.gated_activations import open_gates
+from quantizer._algorithms.pool_scales import free_pools
+from quantizer._algorithms.residual_streams import raise_residuals
+from quantizer._algorithms.smoothquant import open_borders
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import RELU, RELU6, SAME, Net
 from tests.support.random_graphs import random_graph
-from tests.support.tuning import conv, depthwise, drafted, in_float, transformer, uneven_block, unevenness
+from tests.support.tuning import (
+    candidate_of,
+    conv,
+    depthwise,
+    in_float,
+    transformer,
+    uneven_block,
+    unevenness,
+)
 
 EXACT_DB = 100
 
 
-def quantized(draft):
-    draft = draft.copy()
-    return bytes(build(draft).content)
+def quantized(candidate):
+    candidate = candidate.copy()
+    return bytes(build(candidate).content)
 
 
 def gain_of(methods, net, model):
     """In dB, on new samples. Also checks the float model."""
-    before, evidence = drafted(model, net.samples(200))
+    before, context = candidate_of(model, net.samples(200))
     after, new = before, net.samples(40, seed=9)
     for method in methods:
-        after = method(after, evidence)
+        after = method(after, context)
     assert worst_sqnr(model, in_float(after), net.samples(8)) > EXACT_DB
     files = quantized(before), quantized(after)
     return worst_sqnr(model, files[1], new) - worst_sqnr(model, files[0], new), Parsed(files[1])
@@ -87,8 +95,8 @@ def test_channels_that_reach_a_curve_or_an_output_are_left_alone(blocker):
     net = Net()
     x = conv(net, net.input(1, 6, 6, 4), GAINS)
     other = x if blocker == "an output" else net.op(blocker, x)
-    draft, evidence = drafted(net.build(conv(net, x, np.ones(5), undo=GAINS), other), net.samples())
-    assert equalize(draft, evidence) is None
+    candidate, context = candidate_of(net.build(conv(net, x, np.ones(5), undo=GAINS), other), net.samples())
+    assert equalize(candidate, context) is None
 
 
 def test_a_channel_that_relu6_clips_keeps_its_scale():
@@ -103,17 +111,17 @@ def test_shared_weights_are_not_copied():
     weights, x = net.const(net.rng.normal(size=(8, 8)) * GAINS[:, None]), net.input(1, 8)
     for _ in range(2):
         x = net.op("FULLY_CONNECTED", x, weights, None, fusedActivationFunction=RELU)
-    draft, evidence = drafted(net.build(net.dense(x, 3)), net.samples())
-    assert equalize(draft, evidence) is None
+    candidate, context = candidate_of(net.build(net.dense(x, 3)), net.samples())
+    assert equalize(candidate, context) is None
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_no_rewrite_changes_a_random_graph(seed):
     model, samples = random_graph(seed)
-    draft, evidence = drafted(model, samples)
+    candidate, context = candidate_of(model, samples)
     for method in (free_pools, raise_residuals, open_borders, open_gates, equalize):
-        draft = method(draft, evidence) or draft
-    assert worst_sqnr(model, in_float(draft), samples[:5]) > 80
+        candidate = method(candidate, context) or candidate
+    assert worst_sqnr(model, in_float(candidate), samples[:5]) > 80
 
 
 @pytest.mark.parametrize("activation", [lambda net, x: net.op("HARD_SWISH", x), swish], ids=["hard", "swish"])
@@ -135,7 +143,7 @@ def test_a_wide_pool_gets_its_own_scale(size, replacement):
 def test_a_pool_with_padding_stays():
     net = Net()
     pooled = net.pool("AVERAGE_POOL_2D", net.input(1, 8, 8, 4), 5, 1, padding=SAME)
-    assert free_pools(*drafted(net.build(pooled), net.samples())) is None
+    assert free_pools(*candidate_of(net.build(pooled), net.samples())) is None
 
 
 def test_outliers_move_into_the_weights_of_a_transformer():
@@ -148,5 +156,5 @@ def test_outliers_move_into_the_weights_of_a_transformer():
 def test_the_residuals_of_a_model_without_normalizations_stay_int8():
     net = Net()
     x = net.conv(net.input(1, 4, 4, 4), 4)
-    draft, evidence = drafted(net.build(net.op("ADD", x, net.conv(x, 4))), net.samples())
-    assert raise_residuals(draft, evidence) is None and open_borders(draft, evidence) is None
+    candidate, context = candidate_of(net.build(net.op("ADD", x, net.conv(x, 4))), net.samples())
+    assert raise_residuals(candidate, context) is None and open_borders(candidate, context) is None

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from quantizer._api.building import build
+from quantizer._algorithms.candidate import build
+from quantizer._algorithms.layerwise import Fit, fit_layers
 from quantizer._planning import Settings
 from quantizer._planning.schemes import SCHEMES
-from quantizer._tuning.sweep import Fit, fit_layers
 from tests.support.judges import Parsed, outputs_of, sqnr
 from tests.support.net import RELU, SAME, VALID, Net
-from tests.support.tuning import depthwise, drafted
+from tests.support.tuning import candidate_of, depthwise
 
 
 def transposed(net, x):
@@ -36,9 +36,9 @@ def smooth(net, count, seed, offset=0.0):
 
 
 def errors(model, samples, new, fit, settings=None):
-    draft, evidence = drafted(model, samples, settings)
-    fitted = fit_layers(draft, evidence, fit)
-    content = bytes(build(fitted.model, fitted.plan))
+    candidate, context = candidate_of(model, samples, settings)
+    fitted = fit_layers(candidate, context, fit)
+    content = bytes(build(fitted).content)
     return outputs_of(model, new)[0], outputs_of(content, new)[0], Parsed(content)
 
 

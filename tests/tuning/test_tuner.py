@@ -41,15 +41,15 @@ def test_the_order_of_the_samples_does_not_matter():
 
 
 def test_a_method_that_only_suits_the_samples_it_saw_is_left_out(monkeypatch):
-    def tight(draft, evidence):
-        draft = draft.copy()
-        (source,) = draft.model.graphs[0].inputs
-        seen = draft.plan.observed[source]
-        fitted = np.array([sample.arrays[0] for sample in evidence.samples])
-        draft.plan.observed[source] = seen.spanning(type(seen.chosen)(fitted.min() / 2, fitted.max() / 2))
-        return draft
+    def tight(candidate, context):
+        candidate = candidate.copy()
+        (source,) = candidate.model.graphs[0].inputs
+        seen = candidate.plan.observed[source]
+        fitted = np.array([sample.arrays[0] for sample in context.samples])
+        candidate.plan.observed[source] = seen.spanning(type(seen.chosen)(fitted.min() / 2, fitted.max() / 2))
+        return candidate
 
-    monkeypatch.setattr(tuner, "narrow_ranges", tight)
+    monkeypatch.setattr(tuner, "clip_ranges", tight)
     net, model = uneven_block()
     reached, result = sqnr_of(net, model, net.samples(60))
     (trial,) = (method for method in result.report.methods if method.name == "ranges by error")

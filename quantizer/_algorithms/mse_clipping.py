@@ -5,27 +5,27 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantizer._algorithms.analysis.visibility import softmax_behind, visible_bounds
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import FAR_BEYOND, Context
 from quantizer._graph import Graph, Tensor
+from quantizer._interpreter.floats import by_graph, is_activation, trace
+from quantizer._interpreter.streams import rounded
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._passes.families import LAYOUT, MOVEMENT
 from quantizer._planning import Plan
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import FAR_BEYOND, Evidence
-from quantizer._tuning.floats import by_graph, is_activation, trace
-from quantizer._tuning.streams import rounded
-from quantizer._tuning.visibility import softmax_behind, visible_bounds
 
 _BINS = 4096
 _SHARES = np.geomspace(1, 0.25, 28)  # Of each end of the range, to try.
 _MARGIN = 2.0  # For samples whose best score is lower than any that was seen.
 
 
-def narrow_ranges(draft: Draft, evidence: Evidence) -> Draft | None:
-    draft = draft.copy()
-    plan = draft.solved()
+def clip_ranges(candidate: Candidate, context: Context) -> Candidate | None:
+    candidate = candidate.copy()
+    plan = candidate.solved()
     choosers: dict[Tensor, _Histogram | _Scores] = {}
     origins: dict[Tensor, Tensor] = {}  # A change of layout gives the same values again.
-    for graph in by_graph(draft.model, evidence.samples):
+    for graph in by_graph(candidate.model, context.samples):
         for tensor in (tensor for tensor, bits in adjustable_tensors(graph, plan).items() if bits == 8):
             source = tensor.producer.input(0) if tensor.producer and tensor.producer.op in LAYOUT else None
             if source in origins and source and graph.consumer_count(source) == 1:
@@ -34,14 +34,14 @@ def narrow_ranges(draft: Draft, evidence: Evidence) -> Draft | None:
                 origins[tensor], choosers[tensor] = tensor, _chooser(graph, tensor, plan.range_of(tensor))
     if not choosers:
         return None
-    for values in trace(draft.model, evidence.samples, choosers):
+    for values in trace(candidate.model, context.samples, choosers):
         for tensor, array in values.items():
             if array.size:
                 choosers[tensor].add(array)
-    spans = {tensor: chooser.choose(evidence) for tensor, chooser in choosers.items()}
+    spans = {tensor: chooser.choose(context) for tensor, chooser in choosers.items()}
     for tensor, origin in origins.items():
-        draft.plan.observed[tensor] = replace(plan.observed[tensor], chosen=spans[origin])
-    return draft
+        candidate.plan.observed[tensor] = replace(plan.observed[tensor], chosen=spans[origin])
+    return candidate
 
 
 def adjustable_tensors(graph: Graph, plan: Plan) -> dict[Tensor, int]:
@@ -84,9 +84,9 @@ class _Scores:
         reach = (math.log(values.shape[-1] * 2**9) + _MARGIN) / self._beta
         self._floor = min(self._floor, float(values.max(-1).min()) - reach)
 
-    def choose(self, evidence: Evidence) -> Range:
+    def choose(self, context: Context) -> Range:
         low, high = self._span
-        floor = self._floor - (evidence.reach - 1) * (high - self._floor)
+        floor = self._floor - (context.reach - 1) * (high - self._floor)
         return Range(floor if low < floor < high else low, high)
 
 
@@ -110,19 +110,19 @@ class _Histogram:
         np.fmin(np.fmax(bins, 0, out=bins), _BINS + 1, out=bins)
         self._counts += np.bincount(bins.astype(np.intp), minlength=_BINS + 2)
 
-    def choose(self, evidence: Evidence) -> Range:
+    def choose(self, context: Context) -> Range:
         used = np.flatnonzero(self._counts)
         values, counts = ((used + self._first) * self._step).astype(np.float32), self._counts[used]
-        further = np.clip(values * evidence.reach, *self._span)
+        further = np.clip(values * context.reach, *self._span)
 
         def error(span: Range) -> float:
             squares = np.square(rounded(values, QParams.covering(span, DType.INT8)) - values)
             clipped = np.square(np.clip(further, *span) - further)
-            return float(counts @ (squares + evidence.caution.clipping * clipped))
+            return float(counts @ (squares + context.caution.clipping * clipped))
 
         # An end that only other samples came near stays, since nothing here tells what it is worth.
         shown = (np.flatnonzero(self._counts - self._ends) + self._first) * self._step
-        reach, best = FAR_BEYOND * evidence.room, self._span
+        reach, best = FAR_BEYOND * context.room, self._span
         for _ in range(2 if best.low < 0 < best.high else 1):
             if 0 < self._span.high < reach * shown.max(initial=0):
                 best = min((Range(best.low, self._span.high * share) for share in _SHARES), key=error)

@@ -7,21 +7,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantizer._algorithms.bias_correction import mean_result
+from quantizer._algorithms.candidate import Candidate, set_constant
+from quantizer._algorithms.context import Caution, Context
+from quantizer._algorithms.gptq import gptq
+from quantizer._algorithms.least_squares import gather_moments, refit
 from quantizer._data import Sample
 from quantizer._graph import Graph, Node, Tensor, Use
+from quantizer._interpreter.floats import blanks, by_graph, trace, variables
+from quantizer._interpreter.streams import Stream
 from quantizer._numerics import Array, QParams
 from quantizer._ops import Weights, definition_of
 from quantizer._ops.control import ACCESSES
 from quantizer._passes.editing import is_plain_float
 from quantizer._runtime.constants import expands_constant
-from quantizer._tuning.biases import mean_result
-from quantizer._tuning.draft import Draft, set_constant
-from quantizer._tuning.evidence import Caution, Evidence
-from quantizer._tuning.floats import blanks, by_graph, trace, variables
-from quantizer._tuning.layers import LAYERS, Layer
-from quantizer._tuning.refit import gather_moments, refit
-from quantizer._tuning.rounding import round_with_feedback
-from quantizer._tuning.streams import Stream
 
 _MOST_FEATURES = 4608  # A layer's covariance grows with the square of this.
 _MOST_VALUES = 64_000_000  # Held at once, at five bytes each. Large tensors leave room for fewer samples.
@@ -34,16 +33,18 @@ class Fit:
     rounding: bool = False
 
 
-def fit_layers(draft: Draft, evidence: Evidence, fit: Fit, most_samples: int | None = None) -> Draft:
+def fit_layers(
+    candidate: Candidate, context: Context, fit: Fit, most_samples: int | None = None
+) -> Candidate:
     if fit == Fit():
-        return draft
-    fitted = draft.copy()
+        return candidate
+    fitted = candidate.copy()
     with (
         ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper,
         np.errstate(all="ignore"),
     ):
-        sweep = _Sweep(fitted, fit, evidence.caution, helper)
-        for graph, samples in by_graph(fitted.model, evidence.samples).items():
+        sweep = _Sweep(fitted, fit, context.caution, helper)
+        for graph, samples in by_graph(fitted.model, context.samples).items():
             room = max(_MOST_VALUES // _widest_point(graph, samples[0]), 1)
             sweep.run(graph, samples[:most_samples][:room])
     return fitted
@@ -66,9 +67,9 @@ def _is_replayed(node: Node) -> bool:
 
 
 class _Sweep:
-    def __init__(self, draft: Draft, fit: Fit, caution: Caution, helper: ThreadPoolExecutor) -> None:
-        self._draft, self._fit, self._caution, self._helper = draft, fit, caution, helper
-        self._plan, self._private = draft.solved(), draft.private_constants()
+    def __init__(self, candidate: Candidate, fit: Fit, caution: Caution, helper: ThreadPoolExecutor) -> None:
+        self._candidate, self._fit, self._caution, self._helper = candidate, fit, caution, helper
+        self._plan, self._private = candidate.solved(), candidate.private_constants()
 
     def run(self, graph: Graph, samples: Sequence[Sample]) -> None:
         self._graph, self._count = graph, len(samples)
@@ -79,7 +80,7 @@ class _Sweep:
             t for node in graph.nodes if _is_replayed(node) for t in node.outputs if t.dtype.has_numpy
         ]
         if replayed:
-            traced = list(trace(self._draft.model, samples, replayed))
+            traced = list(trace(self._candidate.model, samples, replayed))
             given |= {tensor: [values[tensor] for values in traced] for tensor in replayed}
         for tensor, arrays in given.items():
             self._exact.put(tensor, arrays)
@@ -108,7 +109,7 @@ class _Sweep:
         (source,), old = variables(node), node.input(roles.position)
         weights, params = old.value, self._plan.reads[Use(node, roles.position)].params
         is_own = old in self._private and params.dtype.is_integer
-        if is_own and node.op in LAYERS and (self._fit.refit or self._fit.rounding):
+        if is_own and definition_of(node).as_matmul and (self._fit.refit or self._fit.rounding):
             weights, params = self._new_weights(node, source, params)
         weights = params.dequantize(params.quantize(weights))
 
@@ -123,7 +124,7 @@ class _Sweep:
             return
         if is_own:
             set_constant(self._graph, node, roles.position, weights)
-            self._draft.plan.weight_params[node] = params
+            self._candidate.plan.weight_params[node] = params
             del self._plan.reads[Use(node, roles.position)]  # The stream need not round them again.
         if self._fit.biases:
             bias = node.optional_input(roles.bias_position)
@@ -136,7 +137,9 @@ class _Sweep:
             return self._exact.read(node, source, sample), self._quantized.read(node, source, sample)
 
         shapes, old = self._exact.shapes(source), node.input(1).value
-        layer = Layer.of(node, shapes[0])
+        as_matmul = definition_of(node).as_matmul
+        assert as_matmul
+        layer = as_matmul(node, shapes[0])
         matrices = layer.matrices(old)
         moments = (
             None
@@ -145,14 +148,14 @@ class _Sweep:
         )
         if moments is None or not np.isfinite(moments.inputs.sum() + moments.errors.sum()):
             return old, params
-        covariance = moments.damped(self._caution.doubt)
+        covariance = moments.damped(self._caution.damping)
         if self._fit.refit:
             matrices = refit(matrices, covariance, moments.errors)
             params = _stretched(params, old, layer.weights(matrices))
         if self._fit.rounding:
             steps, zero_points = map(layer.matrices, params.grid(old.shape))
             lowest, highest = (limit - zero_points for limit in params.code_limits)
-            matrices = round_with_feedback(matrices, covariance, steps, lowest, highest)
+            matrices = gptq(matrices, covariance, steps, lowest, highest)
         return layer.weights(matrices).astype(np.float32), params
 
 

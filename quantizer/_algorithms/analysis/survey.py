@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantizer._algorithms.analysis.sensitivity import sensitivities
+from quantizer._algorithms.context import Context
 from quantizer._graph import Model, Tensor
+from quantizer._interpreter.floats import Values, trace
 from quantizer._numerics import Array, Shape
-from quantizer._tuning.evidence import Evidence
-from quantizer._tuning.floats import Values, trace
-from quantizer._tuning.probes import probes
 
 _ROW = 2048  # NumPy reduces slowly over rows that are much shorter.
 
@@ -22,14 +22,14 @@ class Profile:
     weight: Array  # The noise at the outputs for each unit of variance of an error in the channel.
 
 
-def survey(model: Model, shapes: Mapping[Tensor, Shape], evidence: Evidence) -> dict[Tensor, Profile]:
+def survey(model: Model, shapes: Mapping[Tensor, Shape], context: Context) -> dict[Tensor, Profile]:
     """A profile's arrays get their tensor's entry in `shapes`, which has 1 on the axes to sum over."""
-    samples = evidence.samples
+    samples = context.samples
     profiles = {
         tensor: Profile(np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape))
         for tensor, shape in shapes.items()
     }
-    probed = samples[: evidence.probed]
+    first = samples[: context.backward_passes]
 
     def widen(values: Values) -> None:
         for tensor in values.keys() & profiles.keys():
@@ -37,13 +37,13 @@ def survey(model: Model, shapes: Mapping[Tensor, Shape], evidence: Evidence) -> 
             profile.low = np.fmin(profile.low, _reduced(np.minimum, values[tensor], shapes[tensor]))
             profile.high = np.fmax(profile.high, _reduced(np.maximum, values[tensor], shapes[tensor]))
 
-    for probe in probes(model, probed, evidence.scorer):
-        widen(probe.values)
-        for tensor in probe.gradients.keys() & profiles.keys():
+    for sensitivity in sensitivities(model, first, context):
+        widen(sensitivity.values)
+        for tensor in sensitivity.gradients.keys() & profiles.keys():
             # Zero has a code of its own, so the zeros behind a RELU are never in error.
-            squares = np.square(probe.gradients[tensor]) * (probe.values[tensor] != 0)
-            profiles[tensor].weight += _reduced(np.add, squares, shapes[tensor]) / len(probed)
-    for values in trace(model, samples[len(probed) :], profiles):
+            squares = np.square(sensitivity.gradients[tensor]) * (sensitivity.values[tensor] != 0)
+            profiles[tensor].weight += _reduced(np.add, squares, shapes[tensor]) / len(first)
+    for values in trace(model, samples[len(first) :], profiles):
         widen(values)
     return profiles
 

@@ -1,4 +1,4 @@
-"""The ladder of a weight scheme: layers get 8-bit or float weights, by noise removed for each added bit."""
+"""The ranking of a weight scheme: layers get 8-bit or float weights, by noise removed for each added bit."""
 
 import math
 
@@ -6,10 +6,10 @@ from quantizer._graph import Model, Node, Use
 from quantizer._numerics import DType
 from quantizer._planning import Plan
 from quantizer._tuning.effects import Effects
-from quantizer._tuning.ladder import Types
+from quantizer._tuning.precision_ranking import Types
 
 
-def build_weight_ladder(model: Model, plan: Plan, effects: Effects) -> list[Types]:
+def rank_weight_precisions(model: Model, plan: Plan, effects: Effects) -> list[Types]:
     """`plan` is solved. On the last rung no weight is compressed."""
     steps: list[tuple[float, Node, str]] = []
     for node in model.nodes():

@@ -9,7 +9,9 @@ from collections.abc import Container
 
 import numpy as np
 
+from quantizer._algorithms.analysis.visibility import gate_of
 from quantizer._graph import Graph, Node, Tensor
+from quantizer._interpreter.floats import Values, is_activation, step_of, variables
 from quantizer._numerics import Array
 from quantizer._ops import definition_of
 from quantizer._ops.integer import fused_activation
@@ -17,12 +19,10 @@ from quantizer._ops.reductions import reduced_axes
 from quantizer._passes.editing import is_plain_float
 from quantizer._passes.families import SHAPE_READERS
 from quantizer._runtime.constants import expands_constant
-from quantizer._tuning.floats import Values, is_activation, step_of, variables
-from quantizer._tuning.layers import LAYERS
-from quantizer._tuning.visibility import gate_of
 
 PADDING, FIXED = 0, 1  # Zeros suit any factor.
 
+_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _KEEP_PLACE = ("RELU", "RELU6", "LEAKY_RELU", "PRELU", "ABS", "NEG")
 _MEET = ("ADD", "SUB", "MAXIMUM", "MINIMUM")
 _SPATIAL = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
@@ -178,7 +178,7 @@ class Channels:
 
 def absorbs_factors(node: Node, private: Container[Tensor], in_float: bool) -> bool:
     """A layer with weights of its own, or a float MUL by one constant for each channel."""
-    if node.op in LAYERS:
+    if node.op in _LAYERS:
         bias = node.optional_input(2)
         return (
             node.input(1) in private and is_activation(node.input(0)) and (not bias or is_plain_float(bias))

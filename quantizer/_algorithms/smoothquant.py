@@ -8,25 +8,25 @@ The MUL starts as ones. It is on the float side, where a channel's magnitude cos
 
 import numpy as np
 
+from quantizer._algorithms.analysis.channels import absorbs_factors
+from quantizer._algorithms.analysis.visibility import keeps_channels
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Node, Tensor, Use
 from quantizer._graph.interface import entry_graphs
+from quantizer._interpreter.floats import is_activation
 from quantizer._numerics import DType
 from quantizer._passes.families import MOVEMENT
 from quantizer._planning import Plan
-from quantizer._tuning.channels import absorbs_factors
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence
-from quantizer._tuning.floats import is_activation
-from quantizer._tuning.visibility import keeps_channels
 
 _FLOAT_NEIGHBOURS = MOVEMENT | {"ADD", "SUB", "MUL", "DIV"}
 
 
-def open_borders(draft: Draft, evidence: Evidence) -> Draft | None:
-    if draft.plan.settings.widest is not DType.FLOAT32:
+def open_borders(candidate: Candidate, context: Context) -> Candidate | None:
+    if candidate.plan.settings.widest is not DType.FLOAT32:
         return None
-    draft, changed = draft.copy(), False
-    plan, private = draft.solved(), draft.private_constants()
+    candidate, changed = candidate.copy(), False
+    plan, private = candidate.solved(), candidate.private_constants()
 
     def is_float(node: Node | None) -> bool:
         return node is not None and node.op in _FLOAT_NEIGHBOURS and node not in plan.types
@@ -34,7 +34,7 @@ def open_borders(draft: Draft, evidence: Evidence) -> Draft | None:
     def is_layer(node: Node | None) -> bool:
         return node is not None and node in plan.types and absorbs_factors(node, private, False)
 
-    for graph in entry_graphs(draft.model):
+    for graph in entry_graphs(candidate.model):
         for tensor in filter(is_activation, graph.tensors):
             if (
                 tensor not in plan.observed
@@ -48,9 +48,9 @@ def open_borders(draft: Draft, evidence: Evidence) -> Draft | None:
                 uses = list(tensor.uses) if is_layer(tensor.producer) and tensor not in graph.outputs else []
                 uses = uses if all(is_float(use.node) for use in uses) else []
             if uses:
-                _insert_scaling(graph, tensor, uses, draft.plan)
+                _insert_scaling(graph, tensor, uses, candidate.plan)
                 changed = True
-    return draft if changed else None
+    return candidate if changed else None
 
 
 def _readers(node: Node) -> list[Node]:

@@ -10,7 +10,7 @@ from operator import add
 import numpy as np
 
 from quantizer._numerics import Array, Shape
-from quantizer._tuning.layers import Layer
+from quantizer._ops.matmul_views import MatmulView
 
 _PATCHES_PER_FEATURE, _FEWEST_PATCHES = 16, 8192
 _VALUES_AT_ONCE = 2**21
@@ -49,20 +49,22 @@ class Moments:
             self.errors + other.errors + column * error_shift,
         )
 
-    def damped(self, doubt: float) -> Array:
+    def damped(self, damping: float) -> Array:
         """The fewer the patches for each feature, the less their correlations are to be believed."""
         features = self.inputs.shape[1]
         variances = np.maximum(np.diagonal(self.inputs, axis1=1, axis2=2), 0)
         typical = variances.mean(1, keepdims=True)
-        share = doubt * features / self.count + _LEAST_DAMPING
+        share = damping * features / self.count + _LEAST_DAMPING
         # A feature that never varied in the samples may do so in use.
-        damping = share * (variances + _DORMANT * typical) + 1e-20
+        added = share * (variances + _DORMANT * typical) + 1e-20
         damped = self.inputs.copy()
-        damped[:, range(features), range(features)] += damping
+        damped[:, range(features), range(features)] += added
         return damped
 
 
-def gather_moments(layer: Layer, shapes: Sequence[Shape], pairs: Pairs, helper: Executor) -> Moments | None:
+def gather_moments(
+    layer: MatmulView, shapes: Sequence[Shape], pairs: Pairs, helper: Executor
+) -> Moments | None:
     """Over patches drawn from every sample. None if the input is always empty."""
     matrices = layer.matrices(layer.node.input(1).value)
     groups, features, _ = matrices.shape

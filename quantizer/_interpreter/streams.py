@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantizer._graph import Graph, Node, Tensor, Use
+from quantizer._interpreter.floats import step_of, variables
 from quantizer._numerics import Array, QParams
 from quantizer._passes.families import MOVEMENT
 from quantizer._planning import Plan
-from quantizer._tuning.floats import step_of, variables
 
 
 def codes_of(values: Array, params: QParams) -> Array:

@@ -11,24 +11,23 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantizer._algorithms.candidate import Candidate, depthwise_node
+from quantizer._algorithms.context import Context
 from quantizer._graph import Node
 from quantizer._numerics import Range
 from quantizer._ops.window import SAME_PADDING, Window
 from quantizer._passes.editing import integer_constant, replace_node
 from quantizer._planning.support import target_refusal
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence
-from quantizer._tuning.layers import depthwise_node
 
 _FEWEST_TAPS, _MOST_WEIGHTS = 9, 2**16
 
 
-def free_pools(draft: Draft, evidence: Evidence) -> Draft | None:
-    if not draft.has("AVERAGE_POOL_2D"):
+def free_pools(candidate: Candidate, context: Context) -> Candidate | None:
+    if not candidate.has("AVERAGE_POOL_2D"):
         return None
-    draft, changed = draft.copy(), False
-    plan = draft.solved()
-    for graph in draft.model.graphs:
+    candidate, changed = candidate.copy(), False
+    plan = candidate.solved()
+    for graph in candidate.model.graphs:
         for pool in graph.nodes:
             if pool.op != "AVERAGE_POOL_2D" or pool not in plan.types or plan.types[pool].bits > 8:
                 continue
@@ -36,10 +35,10 @@ def free_pools(draft: Draft, evidence: Evidence) -> Draft | None:
             if node and not target_refusal(node, plan.types[pool], plan):
                 replace_node(graph, pool, node)
                 seen = plan.observed[pool.output]
-                wider = Range(*(end * evidence.margin for end in seen.chosen))
-                draft.plan.observed[pool.output] = replace(seen, chosen=wider)
+                wider = Range(*(end * context.margin for end in seen.chosen))
+                candidate.plan.observed[pool.output] = replace(seen, chosen=wider)
                 changed = True
-    return draft if changed else None
+    return candidate if changed else None
 
 
 def _replacement(pool: Node) -> Node | None:

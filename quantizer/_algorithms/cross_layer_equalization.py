@@ -7,50 +7,50 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantizer._algorithms.analysis.channels import FIXED, Channels, absorbs_factors
+from quantizer._algorithms.analysis.survey import Profile, survey
+from quantizer._algorithms.analysis.visibility import visible_bounds
+from quantizer._algorithms.candidate import Candidate, set_constant
+from quantizer._algorithms.context import FAR_BEYOND, Context
 from quantizer._graph import Graph, Node, Tensor
+from quantizer._interpreter.floats import by_graph, is_activation, trace
+from quantizer._interpreter.streams import rounding_params
 from quantizer._numerics import Array, Range
 from quantizer._numerics.statistics import Observed
+from quantizer._ops import definition_of
 from quantizer._planning import Plan
-from quantizer._tuning.channels import FIXED, Channels, absorbs_factors
-from quantizer._tuning.draft import Draft, set_constant
-from quantizer._tuning.evidence import FAR_BEYOND, Evidence
-from quantizer._tuning.floats import by_graph, is_activation, trace
-from quantizer._tuning.layers import Layer
-from quantizer._tuning.streams import rounding_params
-from quantizer._tuning.survey import Profile, survey
-from quantizer._tuning.visibility import visible_bounds
 
 DIVISOR_STEPS = 127  # So that int8 weights with one scale can hold all divisors exactly.
 _TINY = 1e-200  # So that a channel on which nothing depends divides nothing by zero.
 
 
-def equalize(draft: Draft, evidence: Evidence) -> Draft | None:
-    draft, changed = draft.copy(), False
-    plan, private = draft.solved(), draft.private_constants()
-    for graph, samples in by_graph(draft.model, evidence.samples if plan.stored else []).items():
-        (values,) = trace(draft.model, samples[:1], (t for t in graph.tensors if t.dtype.has_numpy))
+def equalize(candidate: Candidate, context: Context) -> Candidate | None:
+    candidate, changed = candidate.copy(), False
+    plan, private = candidate.solved(), candidate.private_constants()
+    for graph, samples in by_graph(candidate.model, context.samples if plan.stored else []).items():
+        (values,) = trace(candidate.model, samples[:1], (t for t in graph.tensors if t.dtype.has_numpy))
         pinned = {tensor for tensor in graph.tensors if plan.is_pinned(tensor) or tensor not in plan.observed}
         absorbing = {node for node in graph.nodes if absorbs_factors(node, private, node not in plan.types)}
         channels = Channels(graph, values, absorbing, pinned)
         free = {tensor: numbers for tensor, numbers in channels.numbers.items() if (numbers > FIXED).any()}
         if not any(rounding_params(tensor, plan) for tensor in free):
             continue
-        own = replace(evidence, samples=samples)
-        profiles = survey(draft.model, {tensor: numbers.shape for tensor, numbers in free.items()}, own)
+        own = replace(context, samples=samples)
+        profiles = survey(candidate.model, {tensor: numbers.shape for tensor, numbers in free.items()}, own)
         unexplained: dict[Tensor, float] = {}
         for tensor, profile in profiles.items():
             # A sample that is not among these went far beyond them, in channels that nobody knows.
             reach = max(-profile.low.min(), profile.high.max())
-            unexplained[tensor] = max(plan.range_of(tensor).magnitude / evidence.room - FAR_BEYOND * reach, 0)
+            unexplained[tensor] = max(plan.range_of(tensor).magnitude / context.room - FAR_BEYOND * reach, 0)
             low, high = visible_bounds(graph, tensor)
             if np.shape(low) in ((), profile.low.shape[-1:]):
                 profile.low, profile.high = np.maximum(profile.low, low), np.minimum(profile.high, high)
         divisors = _choose_divisors(channels, profiles, unexplained, plan, own)
         _rescale(graph, channels, divisors, values)
         for tensor, profile in profiles.items():
-            draft.plan.observed[tensor] = _moved(plan.observed[tensor], profile, divisors[free[tensor]])
+            candidate.plan.observed[tensor] = _moved(plan.observed[tensor], profile, divisors[free[tensor]])
         changed = True
-    return draft if changed else None
+    return candidate if changed else None
 
 
 def _choose_divisors(
@@ -58,7 +58,7 @@ def _choose_divisors(
     profiles: dict[Tensor, Profile],
     unexplained: dict[Tensor, float],
     plan: Plan,
-    evidence: Evidence,
+    context: Context,
 ) -> Array:
     """One for each channel's number, and never above 1.
 
@@ -84,8 +84,8 @@ def _choose_divisors(
             np.add.at(budgets, numbers, np.mean(cost * fill**2))
 
     divisors, seen = np.ones(channels.count), fills > 0
-    squares = np.sqrt(fills[seen] / votes[seen]) + evidence.caution.headroom * budgets[seen] / costs[seen]
-    divisors[seen] = evidence.margin * np.maximum(np.sqrt(squares), least[seen])
+    squares = np.sqrt(fills[seen] / votes[seen]) + context.caution.headroom * budgets[seen] / costs[seen]
+    divisors[seen] = context.margin * np.maximum(np.sqrt(squares), least[seen])
     divisors[: FIXED + 1] = 1
     return np.asarray(np.clip(np.ceil(divisors * DIVISOR_STEPS), 2, DIVISOR_STEPS) / DIVISOR_STEPS)
 
@@ -98,10 +98,10 @@ def _rescale(graph: Graph, channels: Channels, divisors: Array, values: dict[Ten
         before, after, weights = divisors[numbers], of_output(node), node.input(1).value
         if (before == 1).all() and (after == 1).all():
             continue
-        if node.op == "MUL":
+        if (as_matmul := definition_of(node).as_matmul) is None:
             set_constant(graph, node, 1, weights * before / after)
             continue
-        layer = Layer.of(node, values[node.input(0)].shape)
+        layer = as_matmul(node, values[node.input(0)].shape)
         matrices = layer.matrices(weights)
         groups, features, count = matrices.shape
         rows = np.tile(before.reshape(groups, -1), features * groups // len(before))[:, :, None]

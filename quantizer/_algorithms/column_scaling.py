@@ -10,37 +10,37 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from quantizer._algorithms.analysis.channels import absorbs_factors
+from quantizer._algorithms.analysis.visibility import keeps_channels
+from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._data import Sample
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._graph.node import tensors_of
+from quantizer._interpreter.floats import by_graph, is_activation, trace
 from quantizer._numerics import Array, DType, Range
 from quantizer._numerics.statistics import Observed
 from quantizer._ops.integer import fused_activation
 from quantizer._planning import Plan
 from quantizer._planning.support import refusal
-from quantizer._tuning.channels import absorbs_factors
-from quantizer._tuning.draft import Draft, set_constant
-from quantizer._tuning.floats import by_graph, is_activation, trace
-from quantizer._tuning.visibility import keeps_channels
 
 _REASON = "it brings columns in different units to one range"
 _UNEVEN = 8.0  # The tensor's range over that of its narrowest column.
 _ROOM = 1.5  # For values that the samples did not show. Each column has had only one chance in each.
 
 
-def scale_columns(draft: Draft, samples: Sequence[Sample]) -> Draft | None:
-    settings = draft.plan.settings
+def scale_columns(candidate: Candidate, samples: Sequence[Sample]) -> Candidate | None:
+    settings = candidate.plan.settings
     if settings.widest is not DType.FLOAT32:
         return None
-    draft, changed = draft.copy(), False
-    solved, private = draft.solved(), draft.private_constants()
+    candidate, changed = candidate.copy(), False
+    solved, private = candidate.solved(), candidate.private_constants()
 
     def takes_factors(node: Node | None) -> bool:
         if node is None or solved.is_pinned(node) or any(map(solved.is_pinned, tensors_of([node]))):
             return False
         return node in solved.types and absorbs_factors(node, private, in_float=False)
 
-    for graph, own in by_graph(draft.model, samples).items():
+    for graph, own in by_graph(candidate.model, samples).items():
         inputs = [
             tensor
             for tensor in filter(is_activation, graph.inputs)
@@ -56,14 +56,16 @@ def scale_columns(draft: Draft, samples: Sequence[Sample]) -> Draft | None:
             and not (tensor.consumers or solved.is_pinned(tensor))
             and takes_factors((chain := _producers(graph, tensor))[0])
         }
-        traced = list(trace(draft.model, own, [*inputs, *outputs]))
+        traced = list(trace(candidate.model, own, [*inputs, *outputs]))
         for tensor in (*inputs, *outputs):
-            if ends := _uneven_columns([values[tensor] for values in traced], draft.plan.range_of(tensor)):
+            if ends := _uneven_columns(
+                [values[tensor] for values in traced], candidate.plan.range_of(tensor)
+            ):
                 if tensor in outputs:
-                    changed |= _scale_output(graph, outputs[tensor], *ends, draft.plan)
+                    changed |= _scale_output(graph, outputs[tensor], *ends, candidate.plan)
                 else:
-                    changed |= _scale_input(graph, tensor, *ends, draft.plan)
-    return draft if changed else None
+                    changed |= _scale_input(graph, tensor, *ends, candidate.plan)
+    return candidate if changed else None
 
 
 def _reads_columns(node: Node, tensor: Tensor) -> bool:

@@ -10,6 +10,11 @@ The gate gets a layer of its own that undoes each channel's factor, and the prod
 
 import numpy as np
 
+from quantizer._algorithms.analysis.channels import absorbs_factors
+from quantizer._algorithms.analysis.visibility import gate_of
+from quantizer._algorithms.candidate import Candidate, depthwise_node, set_constant
+from quantizer._algorithms.context import Context
+from quantizer._algorithms.cross_layer_equalization import DIVISOR_STEPS
 from quantizer._graph import Graph, Node
 from quantizer._graph.interface import entry_graphs
 from quantizer._numerics import DType, QParams, Range
@@ -18,27 +23,21 @@ from quantizer._ops.integer import Activation
 from quantizer._passes.editing import replace_node
 from quantizer._planning import Plan
 from quantizer._planning.support import target_refusal
-from quantizer._tuning.channels import absorbs_factors
-from quantizer._tuning.draft import Draft, set_constant
-from quantizer._tuning.equalization import DIVISOR_STEPS
-from quantizer._tuning.evidence import Evidence
-from quantizer._tuning.layers import depthwise_node
-from quantizer._tuning.visibility import gate_of
 
 
-def open_gates(draft: Draft, evidence: Evidence) -> Draft | None:
-    if not draft.has("HARD_SWISH", "LOGISTIC"):
+def open_gates(candidate: Candidate, context: Context) -> Candidate | None:
+    if not candidate.has("HARD_SWISH", "LOGISTIC"):
         return None
-    draft, changed = draft.copy(), False
-    plan, private = draft.solved(), draft.private_constants()
-    for graph in entry_graphs(draft.model):
+    candidate, changed = candidate.copy(), False
+    plan, private = candidate.solved(), candidate.private_constants()
+    for graph in entry_graphs(candidate.model):
         for layer in graph.nodes:
             is_layer = plan.types.get(layer, DType.FLOAT32).bits == 8 and absorbs_factors(
                 layer, private, in_float=False
             )
             if is_layer and (activation := _gated_activation(graph, layer, plan)):
-                changed |= _open(graph, layer, activation, draft.plan)
-    return draft if changed else None
+                changed |= _open(graph, layer, activation, candidate.plan)
+    return candidate if changed else None
 
 
 def _gated_activation(graph: Graph, layer: Node, plan: Plan) -> Node | None:

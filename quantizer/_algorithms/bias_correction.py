@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from quantizer._graph import Node, Tensor
+from quantizer._interpreter.floats import step_of
 from quantizer._numerics import Array, DType, Shape
 from quantizer._ops import Weights
 from quantizer._runtime.partition import Step
-from quantizer._tuning.floats import step_of
 
 
 def mean_result(node: Node, roles: Weights, weights: Array, inputs: Iterable[Array]) -> Array:

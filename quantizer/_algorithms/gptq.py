@@ -7,9 +7,7 @@ from quantizer._numerics import Array
 _BLOCK = 64
 
 
-def round_with_feedback(
-    matrices: Array, covariance: Array, steps: Array, lowest: Array, highest: Array
-) -> Array:
+def gptq(matrices: Array, covariance: Array, steps: Array, lowest: Array, highest: Array) -> Array:
     """All but `covariance` are [group, feature, channel]. A weight becomes `lowest` to `highest` steps.
 
     With covariance = L D L', the output's error is the sum over k of D[k] * (L' error)[k] ** 2. Going

@@ -5,28 +5,28 @@ A few of its channels are far larger than the rest, and each ADD would round all
     DENSE -> ADD -> DEQUANTIZE -> norm    =>    DENSE -> DEQUANTIZE -> ADD -> norm
 """
 
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import Context
 from quantizer._graph import Node
+from quantizer._interpreter.floats import is_activation, variables
 from quantizer._numerics import DType
 from quantizer._passes.families import MOVEMENT
 from quantizer._passes.legalization import is_square
 from quantizer._planning import precisions_for
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence
-from quantizer._tuning.floats import is_activation, variables
 
 _CHEAP = MOVEMENT | {"ADD", "SUB", "MUL", "MEAN"}
 
 
-def raise_residuals(draft: Draft, evidence: Evidence) -> Draft | None:
-    if not any(map(_squares, draft.model.nodes())):
+def raise_residuals(candidate: Candidate, context: Context) -> Candidate | None:
+    if not any(map(_squares, candidate.model.nodes())):
         return None
-    draft = draft.copy()
-    plan = draft.solved()
+    candidate = candidate.copy()
+    plan = candidate.solved()
 
     def type_of(node: Node) -> DType:
         return plan.types.get(node, DType.FLOAT32)
 
-    raised = [node for node in draft.model.nodes() if node in plan.reasons and type_of(node).bits > 8]
+    raised = [node for node in candidate.model.nodes() if node in plan.reasons and type_of(node).bits > 8]
     of_norms = {plan.reasons[node] for node in raised if _squares(node) and not plan.is_pinned(node)}
     stream: dict[Node, DType] = {}
     for reader in (node for node in raised if plan.reasons[node] in of_norms):
@@ -45,10 +45,10 @@ def raise_residuals(draft: Draft, evidence: Evidence) -> Draft | None:
                 pending += variables(node)
     if not any(node.op == "ADD" for node in stream):
         return None
-    draft.plan.requested |= {
+    candidate.plan.requested |= {
         node: (dtype, "it carries the residual stream") for node, dtype in stream.items()
     }
-    return draft
+    return candidate
 
 
 def _squares(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Running a draft in float: whole, or one operator at a time."""
+"""Running a candidate in float: whole, or one operator at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,7 @@ Values = dict[Tensor, Array]
 
 
 def entry_of(model: Model, sample: Sample) -> EntryPoint:
-    """A sample refers to the model that it was read for, of which a draft is a copy."""
+    """A sample refers to the model that it was read for, of which a candidate is a copy."""
     return next(entry for entry in entry_points(model) if entry.key == sample.entry.key)
 
 

@@ -1,12 +1,12 @@
 """What a method may look at, and how boldly it acts on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from quantizer._algorithms.analysis.objective import Scored
 from quantizer._data import Sample
-from quantizer._tuning.holdout import ENOUGH_SAMPLES
-from quantizer._tuning.scorer import HoldoutScorer
 
+ENOUGH_SAMPLES = 40  # From here on, a few more hardly change a range.
 _UNSEEN = 6
 _FEWEST_RARE = 5  # Fewer unusual samples are outliers, and no kind of event.
 FAR_BEYOND = 1.5  # Where calibration saw this many times more than the samples show, nothing is cut off.
@@ -18,24 +18,25 @@ class Caution:
 
     headroom: float = 0.35  # The noise to spend on room above a channel's values, as a share of the least.
     clipping: float = 4.0  # The weight of an error from clipping, against one from rounding.
-    doubt: float = 15.0  # In the correlations between a layer's inputs.
+    damping: float = 15.0  # Of the correlations between a layer's inputs.
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Context:
     samples: Sequence[Sample]
-    scorer: HoldoutScorer
-    probed: int = 16  # How many of the samples get a pass back, which takes the longest.
+    heads: Mapping[str | None, Sequence[Scored]]  # By signature.
+    unusual_count: int
+    backward_passes: int = 16  # How many of the samples get a pass back, which takes the longest.
     caution: Caution = Caution()
 
     @property
     def has_rare_events(self) -> bool:
-        return self.scorer.unusual_count >= _FEWEST_RARE
+        return self.unusual_count >= _FEWEST_RARE
 
     @property
     def margin(self) -> float:
         """How many times further than in the samples one channel may go in new data."""
-        return 1 + _UNSEEN / (self.scorer.unusual_count / 2 if self.has_rare_events else len(self.samples))
+        return 1 + _UNSEEN / (self.unusual_count / 2 if self.has_rare_events else len(self.samples))
 
     @property
     def room(self) -> float:
@@ -45,4 +46,4 @@ class Evidence:
     @property
     def reach(self) -> float:
         """Like `room`, but it only limits what the methods narrow. Rare events set the ranges alone."""
-        return 1 + _UNSEEN / 2 / self.scorer.unusual_count if self.has_rare_events else self.room
+        return 1 + _UNSEEN / 2 / self.unusual_count if self.has_rare_events else self.room

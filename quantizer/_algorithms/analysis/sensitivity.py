@@ -1,6 +1,6 @@
 """How much each value of each tensor matters to the outputs.
 
-A probe is the gradient of a sum of the outputs with random signs. For a small error `e` in a tensor,
+An estimate is the gradient of a sum of the outputs with random signs. For a small error `e` in a tensor,
 `sum(gradient * e) ** 2` is then, on average, the noise that it adds to the outputs, as a share of
 their energy. One pass back serves all tensors, where trying each would take a pass for each.
 """
@@ -10,20 +10,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantizer._algorithms.analysis.derivatives import Derivatives
+from quantizer._algorithms.analysis.objective import scored_tensors
+from quantizer._algorithms.context import Context
 from quantizer._data import Sample
 from quantizer._graph import Model, entry_points
-from quantizer._tuning.derivatives import Derivatives
-from quantizer._tuning.floats import Values, blanks, entry_of, is_activation, trace
-from quantizer._tuning.scorer import HoldoutScorer, scored_tensors
+from quantizer._interpreter.floats import Values, blanks, entry_of, is_activation, trace
 
 
 @dataclass(frozen=True)
-class Probe:
+class Sensitivity:
     values: Values
     gradients: Values  # Only of the tensors that reach an output.
 
 
-def probes(model: Model, samples: Sequence[Sample], scorer: HoldoutScorer) -> Iterator[Probe]:
+def sensitivities(model: Model, samples: Sequence[Sample], context: Context) -> Iterator[Sensitivity]:
     """For the graphs of the entry points. An operator with bodies counts as one."""
     watched = [
         tensor
@@ -37,7 +38,7 @@ def probes(model: Model, samples: Sequence[Sample], scorer: HoldoutScorer) -> It
         graph = entry.graph
         values |= blanks(graph)
         with np.errstate(all="ignore"):
-            for tensor, head in zip(scored_tensors(entry), scorer.heads[entry.key], strict=True):
+            for tensor, head in zip(scored_tensors(entry), context.heads[entry.key], strict=True):
                 if head.energy and is_activation(tensor):
                     direction = head.random_direction(values[tensor], generator)
                     gradients[tensor] = gradients.get(tensor, 0) + direction / np.float32(head.energy**0.5)
@@ -46,4 +47,4 @@ def probes(model: Model, samples: Sequence[Sample], scorer: HoldoutScorer) -> It
                     if not np.isfinite(gradient.sum()):
                         gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
                     gradients[tensor] = gradients[tensor] + gradient if tensor in gradients else gradient
-        yield Probe(values, gradients)
+        yield Sensitivity(values, gradients)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantizer._graph import Model, Node, Tensor
+from quantizer._interpreter.floats import is_activation
 from quantizer._numerics import DType
 from quantizer._ops import definition_of
 from quantizer._passes.families import MOVEMENT
 from quantizer._planning import Plan, precisions_for
 from quantizer._planning.precision import computes_in_float
 from quantizer._tuning.effects import Effects
-from quantizer._tuning.floats import is_activation
 
 Types = dict[Node, str]  # As a recipe names them.
 _Change = dict[Node, DType]
@@ -33,7 +33,7 @@ class _Move:
     noise: float  # What it removes.
 
 
-def build_ladder(model: Model, plan: Plan, effects: Effects) -> list[Types]:
+def rank_precisions(model: Model, plan: Plan, effects: Effects) -> list[Types]:
     """`plan` is solved. The last rung has every operator as wide as it can be."""
     climb = _Climb(model, plan, effects)
     moves, rungs = list(climb.moves()), []

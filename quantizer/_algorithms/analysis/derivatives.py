@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from quantizer._graph import Node, Tensor
+from quantizer._interpreter.floats import Values, is_activation, step_of, variables
 from quantizer._numerics import Array, Shape
 from quantizer._ops import definition_of
 from quantizer._ops.integer import fused_activation
@@ -15,7 +16,6 @@ from quantizer._ops.reductions import reduced_axes
 from quantizer._ops.window import Window
 from quantizer._passes.families import ELEMENTWISE, MOVEMENT
 from quantizer._runtime.constants import is_static, static_value
-from quantizer._tuning.floats import Values, is_activation, step_of, variables
 
 _CHOOSERS = ("MAXIMUM", "MINIMUM", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN", "TOPK_V2", "ONE_HOT")
 _LARGEST_INDEX = 2**24  # That a float32 holds exactly.

@@ -5,16 +5,16 @@ Few held-out samples rarely show what that gains, so the other methods must earn
 
 from dataclasses import replace
 
+from quantizer._algorithms.analysis.visibility import EVERYTHING
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import Context
+from quantizer._algorithms.mse_clipping import adjustable_tensors
 from quantizer._graph import Tensor
+from quantizer._interpreter.floats import by_graph, variables
 from quantizer._numerics import Range
 from quantizer._ops.integer import fused_activation
 from quantizer._passes.families import MOVEMENT
 from quantizer._planning import Plan
-from quantizer._tuning.draft import Draft
-from quantizer._tuning.evidence import Evidence
-from quantizer._tuning.floats import by_graph, variables
-from quantizer._tuning.ranges import adjustable_tensors
-from quantizer._tuning.visibility import EVERYTHING
 
 _ROOM_IN_INT16 = 2.0
 _TABLES = ("LOG", "RSQRT", "EXP", "GELU")  # In int16 these spread 512 segments over their input's range.
@@ -28,24 +28,24 @@ _RESULTS = {
 }
 
 
-def make_room(draft: Draft, evidence: Evidence, *, only_int16: bool = False) -> Draft | None:
-    plan, wider = draft.solved(), Draft(draft.model, draft.plan.fresh())
-    for graph in by_graph(draft.model, evidence.samples):
+def add_headroom(candidate: Candidate, context: Context, *, only_int16: bool = False) -> Candidate | None:
+    plan, wider = candidate.solved(), Candidate(candidate.model, candidate.plan.fresh())
+    for graph in by_graph(candidate.model, context.samples):
         spans = {tensor: plan.range_of(tensor) for tensor in graph.inputs if tensor in plan.observed}
         for tensor, bits in adjustable_tensors(graph, plan).items():
-            if tensor.producer is None or (bits == 8 and (only_int16 or evidence.room == 1)):
+            if tensor.producer is None or (bits == 8 and (only_int16 or context.room == 1)):
                 continue
             if bits > 8 and any(reader.op in _TABLES for reader in tensor.consumers):
                 continue
             seen, limit = plan.observed[tensor], _limit(tensor, spans, plan)
             if bits == 8:
-                low, high = (end * evidence.room for end in seen.chosen)
+                low, high = (end * context.room for end in seen.chosen)
             else:  # A mask is left as it was cut.
                 ends = seen.chosen if seen.mask_sign else seen.extremes
                 low, high = seen.chosen.union(Range(*(end * _ROOM_IN_INT16 for end in ends)))
             spans[tensor] = Range(max(low, limit.low), min(high, limit.high))
             wider.plan.observed[tensor] = replace(seen, chosen=spans[tensor])
-    return wider if wider.plan.observed != draft.plan.observed else None
+    return wider if wider.plan.observed != candidate.plan.observed else None
 
 
 def _limit(tensor: Tensor, spans: dict[Tensor, Range], plan: Plan) -> Range:

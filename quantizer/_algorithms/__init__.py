@@ -1,0 +1,1 @@
+"""The accuracy methods, one to a file."""

@@ -1,0 +1,1 @@
+"""What the accuracy methods find out about a graph before they edit it."""

@@ -1,0 +1,1 @@
+"""Runs a float model, exactly or as if it were quantized, and shows what its tensors hold."""
