@@ -46,7 +46,7 @@ def type_counts(model: _graph.Model, plan: Plan) -> dict[str, Any]:
         **{f"{kind}_operators": counts[kind] for kind in ("int8", "uint8", "int16", "float")},
         "compressed_weights": dict(sorted(Counter(compressed.values()).items())),
         "fallbacks": [
-            FallbackOperator(operator=node.op, output=node.name, type=kind, reason=plan.reasons[node])
+            FallbackOperator(operator=node.op, output=node.name, type=kind, reason=str(plan.reasons[node]))
             for node, kind in types.items()
             if kind != base and node in plan.reasons
         ],
@@ -68,7 +68,7 @@ def _type_of(node: _graph.Node) -> str | None:
 def page(reference: Model, content: Content, samples: Sequence[Sample], plan: Plan, report: Report) -> str:
     reasons = {node.input(at).name: choice.reason for (node, at), choice in plan.reads.items()}
     reasons |= {tensor.name: choice.reason for tensor, choice in plan.stored.items()}
-    reasons |= {node.name: reason for node, reason in plan.reasons.items()}
+    reasons |= {node.name: str(reason) for node, reason in plan.reasons.items()}
     comparison = ComparisonJob(reference, [Model(content)], "litert").run(samples, reasons)
     warnings = [
         "These figures are from calibration samples, so they are a check and not an evaluation.",

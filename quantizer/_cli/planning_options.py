@@ -3,6 +3,7 @@
 import click
 
 from quantizer._cli import options
+from quantizer._schemes import GRANULARITIES, PRESETS
 
 _IO_TYPES = "float32 int8 uint8 int16"
 
@@ -15,7 +16,7 @@ def _choice(flag: str, values: str, description: str) -> options.Decorator:
 planning = options.together(
     _choice(
         "--scheme",
-        "int8 int16x8 uint8 int16 dynamic w8 w4 fp16",
+        " ".join(PRESETS),
         "The last four need no data. [default: int8, or as the target needs]",
     ),
     click.option(
@@ -31,7 +32,11 @@ planning = options.together(
     ),
     _choice("--input-type", _IO_TYPES, "For the inputs alone."),
     _choice("--output-type", _IO_TYPES, "For the outputs alone."),
-    _choice("--granularity", "channel layer", "One weight scale for each of these. [default: the target's]"),
+    _choice(
+        "--granularity",
+        " ".join(GRANULARITIES),
+        "One weight scale for each of these. [default: the target's]",
+    ),
     click.option("--block-size", type=int, metavar="N", help="For w4: one scale for every N weights."),
     _choice(
         "--fallback",

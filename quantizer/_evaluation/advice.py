@@ -39,7 +39,7 @@ def advise(
     if not effects or all(output.sqnr_db >= _GOOD_DB for output in outputs):
         return advice
     nodes = {tensor.name: node for node in model.nodes() for tensor in node.outputs}
-    sensitive = {node.name: reason for node, reason in find_sensitive(reference).items()}
+    sensitive = {node.name: str(reason) for node, reason in find_sensitive(reference).items()}
     for effect, layer in effects[:_CAUSES]:
         if effect <= effects[0][0] + _RELEVANT_DB:
             is_weights = layer.cause == "weights"

@@ -17,10 +17,7 @@ from quantizer._passes.dequantization import constant_derived
 from quantizer._passes.editing import is_plain_float
 from quantizer._passes.families import CLAMPS, ELEMENTWISE, LAYOUT, MOVEMENT, PRODUCTS, SHAPE_READERS
 from quantizer._passes.legalization import is_square
-
-LOOP_CONTROL = "it decides when a loop ends"
-SIZE_DECODING = "it decodes sizes, of which the small ones would be lost beside the large"
-FRONT_END = "it is part of a spectral front end, whose weak bands would round to zero"
+from quantizer._reasons import Cause, Reason
 
 _REACH = 8  # Steps from a seed, in either direction.
 _WIDEST_ANGLE = 32  # Beyond this, an int8 step is more than an eighth of a radian.
@@ -50,9 +47,9 @@ _KEEPS_LEVEL = {
 }
 
 
-def find_sensitive(model: Model, extremes: Mapping[Tensor, Range] | None = None) -> dict[Node, str]:
+def find_sensitive(model: Model, extremes: Mapping[Tensor, Range] | None = None) -> dict[Node, Reason]:
     """The reason for each node in a region. Denominators are only judged where `extremes` are known."""
-    reasons: dict[Node, str] = {}
+    reasons: dict[Node, Reason] = {}
     for graph in model.graphs:
         for reason, region in _Finder(graph, extremes or {}).regions():
             for node in region:
@@ -61,7 +58,7 @@ def find_sensitive(model: Model, extremes: Mapping[Tensor, Range] | None = None)
     return reasons
 
 
-def misfit_of_fixed_range(node: Node, observed: Mapping[Tensor, Observed]) -> str | None:
+def misfit_of_fixed_range(node: Node, observed: Mapping[Tensor, Observed]) -> Reason | None:
     """Why the range that an 8-bit kernel dictates does not suit what calibration saw."""
     seen = observed.get(node.output) if node.op in ("SOFTMAX", "LOG_SOFTMAX") else None
     if seen is None:
@@ -69,11 +66,11 @@ def misfit_of_fixed_range(node: Node, observed: Mapping[Tensor, Observed]) -> st
     if node.op == "LOG_SOFTMAX":
         span = seen.ordinary if seen.mask_sign and seen.ordinary else seen.extremes  # A mask may saturate.
         is_cut = span.low < _LOWEST_LOG_PROBABILITY
-        return "its results go below -16, where those of its 8-bit kernel end" if is_cut else None
+        return Reason(Cause.LOW_LOG_PROBABILITIES) if is_cut else None
     low, high = seen.extremes
     # Among many classes, one likely winner says little. A confident model also rules some classes out.
     is_flat = high < 1 / 2 or low > _RULED_OUT if 256 <= row_length(node) < math.inf else high < 1 / 16
-    return "its probabilities are too small for the 8-bit kernel's steps of 1/256" if is_flat else None
+    return Reason(Cause.SMALL_PROBABILITIES) if is_flat else None
 
 
 def _upstream(
@@ -106,35 +103,35 @@ class _Finder:
             ):
                 self._statistics.add(node.output)
 
-    def regions(self) -> Iterator[tuple[str, list[Node]]]:
+    def regions(self) -> Iterator[tuple[Reason, list[Node]]]:
         nodes = self._graph.nodes
         sizes = [node.output for node in nodes if node.op in SHAPE_READERS]
-        yield "it does arithmetic on shapes", self._arithmetic_on(sizes)
-        yield "it does arithmetic on indices", self._index_arithmetic()
+        yield Reason(Cause.SHAPE_ARITHMETIC), self._arithmetic_on(sizes)
+        yield Reason(Cause.INDEX_ARITHMETIC), self._index_arithmetic()
         for node in nodes:
             if front_end := self._front_end(node):
-                yield FRONT_END, front_end
+                yield Reason(Cause.FRONT_END), front_end
         for node in nodes:
             if node.op in _SUMS and (exponential := self._exponential_before(node)):
-                yield "it is part of a sum of exponentials", [*exponential, node, *self._application(node)]
+                yield Reason(Cause.EXPONENTIALS), [*exponential, node, *self._application(node)]
             elif (operand := _singular_operand(node)) and operand not in self._constants:
                 if variance := self._variance(operand):
-                    yield "it is part of a normalization", [*variance, node, *self._application(node)]
+                    yield Reason(Cause.NORMALIZATION), [*variance, node, *self._application(node)]
                 elif self._can_round_to_zero(operand):
-                    reason = f"in int8, the smallest inputs of {node.op} could round to zero"
+                    reason = Reason(Cause.NEAR_POLE, node.op)
                     yield reason, [*self._computation_of(operand), node, *self._application(node)]
             elif node.op == "CAST" and node.input(0).dtype is DType.FLOAT32 and node.output.dtype.is_integer:
-                yield "its result becomes an index or a size", self._exact_chain(node.input(0))
+                yield Reason(Cause.BECOMES_INDEX), self._exact_chain(node.input(0))
             elif (
                 node.op in ("SIN", "COS")
                 and self._extremes.get(node.input(0), Range(0, 0)).width > _WIDEST_ANGLE
             ):
-                yield "it computes angles of many turns", self._computation_of(node.input(0))
+                yield Reason(Cause.WIDE_ANGLES), self._computation_of(node.input(0))
             elif node.op == "WHILE":
-                yield LOOP_CONTROL, _loop_control(node)
+                yield Reason(Cause.LOOP_CONTROL), _loop_control(node)
         for node in nodes:
             if decoding := self._size_decoding(node):
-                yield SIZE_DECODING, decoding
+                yield Reason(Cause.SIZE_DECODING), decoding
 
     def _variables(self, node: Node) -> list[Tensor]:
         return [t for t in node.present_inputs if t not in self._constants and t.dtype is DType.FLOAT32]

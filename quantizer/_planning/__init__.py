@@ -2,11 +2,12 @@
 
 from quantizer._planning.masks import cut_masks
 from quantizer._planning.materialize import materialize
-from quantizer._planning.plan import FALLBACKS, GRANULARITIES, IO_TYPES, Plan, Settings, needs_data
+from quantizer._planning.plan import FALLBACKS, IO_TYPES, Plan, Settings, needs_data
 from quantizer._planning.precision import precisions_for
 from quantizer._planning.schemes import SCHEMES, Scheme
 from quantizer._planning.solve import solve
 from quantizer._planning.verify import Violation, verify
+from quantizer._schemes import GRANULARITIES
 
 __all__ = [
     "FALLBACKS",

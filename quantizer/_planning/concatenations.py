@@ -3,20 +3,22 @@
 from collections.abc import Container
 
 from quantizer._graph import Model, Node, Tensor, entry_points
+from quantizer._notices import Notice
 from quantizer._numerics import DType
 from quantizer._passes.families import MOVEMENT
 from quantizer._planning.plan import Plan
+from quantizer._reasons import Cause, Reason
 
 # A part with fewer steps than this is lost, which is worth an operator above int8, or just coarse.
 _LOST, _COARSE = 4, 16
 _SPLITS = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "GATHER", "GATHER_ND")
 
 
-def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) -> dict[Node, str]:
+def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) -> dict[Node, Reason]:
     """The joins to keep above int8, with the operators that move their result on. Warns where none may be."""
     results = {tensor for entry in entry_points(model) for tensor in entry.graph.outputs}
     returned = {tensor for graph in model.graphs for tensor in graph.outputs}
-    reasons: dict[Node, str] = {}
+    reasons: dict[Node, Reason] = {}
     for node in model.nodes():
         if (
             node.op not in ("CONCATENATION", "PACK")
@@ -37,13 +39,17 @@ def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) 
         parts = _narrow_parts(node, plan, _LOST)
         if not parts:
             plan.warnings += [
-                f"one int8 scale is coarse for {part}" for part in _narrow_parts(node, plan, _COARSE)
+                Notice("concatenation-coarse", f"one int8 scale is coarse for {part}")
+                for part in _narrow_parts(node, plan, _COARSE)
             ]
         elif has_narrow_output or plan.settings.widest.bits == 8:
             remedy = "a float32 or int16 output" if has_narrow_output else "a fallback of float or int16"
-            plan.warnings += [f"one int8 scale destroys {part}; {remedy} would keep it" for part in parts]
+            plan.warnings += [
+                Notice("concatenation-lost", f"one int8 scale destroys {part}; {remedy} would keep it")
+                for part in parts
+            ]
         else:
-            reasons |= dict.fromkeys(region, "it holds parts of very different ranges")
+            reasons |= dict.fromkeys(region, Reason(Cause.UNEVEN_PARTS))
             plan.repairs.append(f"kept a {node.op} above int8, since one scale would destroy {parts[0]}")
     return reasons
 
@@ -57,7 +63,7 @@ def _narrow_parts(node: Node, plan: Plan, steps: int) -> list[str]:
         if not tensor.is_constant and 0 < width < steps * step:
             parts.append(
                 f"the slice {start}:{stop} on axis {axis} of {node.name!r} "
-                f"({tensor.name!r}, left with {int(width / step) + 1} of 256 codes)"
+                f"({tensor.name!r}, left with {int(width / step) + 1} of 256 quantized values)"
             )
         start = stop
     return parts

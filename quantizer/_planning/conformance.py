@@ -24,15 +24,21 @@ def check_against_target(model: Model, plan: Plan) -> None:
         if not breach:
             continue
         if node.op.startswith("CUSTOM"):
-            plan.warnings.append(f"{runtime.name} has no {node}, so you have to register a kernel for it")
+            plan.warn(
+                "custom-operator", f"{runtime.name} has no {node}, so you have to register a kernel for it"
+            )
         elif node.version is not None and runtime.unlisted_operators and breach.rule != "operators":
-            plan.warnings.append(f"the original model breaks a rule of {runtime.name} at {node}: {breach}")
+            plan.warn(
+                "original-breaks-target-rule",
+                f"the original model breaks a rule of {runtime.name} at {node}: {breach}",
+            )
         else:
             raise ModelError(f"{runtime.name} cannot run {node}: {breach}")
     if target.format == "circle" and (faults := sorted(set(filter(None, map(_onert_fault, model.nodes()))))):
-        plan.warnings.append(
+        plan.warn(
+            "wrong-in-runtime",
             f"onert 0.1 fails on, or miscomputes, these in uint8: {', '.join(faults)}. "
-            "A recipe can keep them in float32, which helps where onert has a float kernel"
+            "A recipe can keep them in float32, which helps where onert has a float kernel",
         )
 
 

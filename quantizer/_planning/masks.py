@@ -33,9 +33,10 @@ def cut_masks(model: Model, plan: Plan) -> None:
     for node in model.nodes():
         seen = plan.observed.get(node.input(0)) if node.op == "SOFTMAX" else None
         if seen and seen.chosen.width * node.options.get("beta", 0.0) > MASK_MAGNITUDE:
-            plan.warnings.append(
+            plan.warn(
+                "softmax-input-too-wide",
                 f"the input of {node} spans {seen.chosen.width:.3g}, which int8 cannot resolve: "
-                "if a mask does that, lower it to about -30 in the model"
+                "if a mask does that, lower it to about -30 in the model",
             )
 
 

@@ -6,6 +6,7 @@ from quantizer._ops.control import ACCESSES, Passage
 from quantizer._passes.families import SHAPE_READERS
 from quantizer._planning.plan import Plan
 from quantizer._planning.support import were_seen
+from quantizer._reasons import Cause, Reason
 
 
 class Ends:
@@ -21,14 +22,14 @@ class Ends:
             return
         node = passage.nodes[0]
         if not were_seen(tensors, plan):
-            plan.reasons.update(dict.fromkeys(passage.nodes, "calibration never saw one of its paths run"))
+            plan.reasons.update(dict.fromkeys(passage.nodes, Reason(Cause.UNREACHED_PATH)))
             return
         found = self._neighbours(passage)
         if plan.settings.widest is not DType.FLOAT32:
             found = found or {plan.settings.scheme.activations}
         condition = node.body("cond_subgraph_index") if node.op == "WHILE" else None
         if condition and _is_tested(condition.inputs[passage.reads[0].position]):
-            plan.reasons[node] = "it carries a value that decides when the loop ends"
+            plan.reasons[node] = Reason(Cause.LOOP_VALUE)
         elif found:
             plan.passages[passage] = dtype = min(found, key=lambda dtype: (dtype.bits, dtype.name))
             self._types.update(dict.fromkeys([*passage.arrivals, *passage.reads], dtype))
@@ -42,7 +43,7 @@ class Ends:
             self._plan.types[node] = dtype
         elif self._plan.settings.widest is DType.FLOAT32:
             del self._plan.types[node]
-            self._plan.reasons[node] = "it only reads the shape of a float tensor"
+            self._plan.reasons[node] = Reason(Cause.READS_SHAPE)
 
     def _neighbours(self, passage: Passage) -> set[DType]:
         node = passage.nodes[0]

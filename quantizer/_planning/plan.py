@@ -5,17 +5,17 @@ from typing import NamedTuple, TypeVar
 
 from quantizer._errors import ModelError
 from quantizer._graph import Copies, Graph, Node, Tensor, Use
+from quantizer._notices import Notice
 from quantizer._numerics import DType, QParams, Range
 from quantizer._numerics.statistics import Observed
 from quantizer._ops.control import Passage
 from quantizer._planning.schemes import SCHEMES, Scheme
+from quantizer._reasons import Cause, Reason
 from quantizer._recipes import Choices
 from quantizer._targets import Target, load_target
 
 FALLBACKS = {"float": DType.FLOAT32, "int16": DType.INT16, "none": DType.INT8}
-GRANULARITIES = ("channel", "layer")
 IO_TYPES = {str(dtype): dtype for dtype in (DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT16)}
-RECIPE = "the recipe says so"
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
@@ -39,7 +39,7 @@ class Settings:
 
 class Choice(NamedTuple):
     params: QParams
-    reason: str
+    reason: str  # For people to read. No decision rests on it.
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Plan:
 
     # Precision.
     types: dict[Node, DType] = field(default_factory=dict)
-    reasons: dict[Node, str] = field(default_factory=dict)  # Why a node is not of the scheme's type.
+    reasons: dict[Node, Reason] = field(default_factory=dict)  # Why a node is not of the scheme's type.
     uncounted: set[Node] = field(default_factory=set)  # SUMs whose number of terms the file does not fix.
     passages: dict[Passage, DType] = field(default_factory=dict)
 
@@ -74,7 +74,7 @@ class Plan:
     # How many repairs and warnings there were before solving. None until then.
     notes_before_solving: tuple[int, int] | None = None
     # The target's answers so far, by node, type, and whether an accelerator gave them. Copies share them.
-    refusals: dict[tuple[Node, DType, bool], str | None] = field(default_factory=dict, repr=False)
+    refusals: dict[tuple[Node, DType, bool], Reason | None] = field(default_factory=dict, repr=False)
 
     @property
     def needs_data(self) -> bool:
@@ -104,6 +104,9 @@ class Plan:
             repairs=self.repairs[:repairs],
             warnings=self.warnings[:warnings],
         )
+
+    def warn(self, code: str, text: str) -> None:
+        self.warnings.append(Notice(code, text))
 
     def is_pinned(self, part: Node | Tensor) -> bool:
         """Whether the recipe has set a node's type, or a tensor's parameters or range method."""
@@ -135,7 +138,7 @@ class Plan:
                 f"the recipe pins the zero point of {tensor.name!r} to {pin.zero_point}, "
                 f"but in {own} it must be {f'from {lowest} to {highest}' if highest else 0}"
             )
-        return Choice(QParams.of(own, pin.scale, pin.zero_point).as_type(dtype), RECIPE)
+        return Choice(QParams.of(own, pin.scale, pin.zero_point).as_type(dtype), Cause.RECIPE.value)
 
     def interface_type(self, pinned: Tensor) -> DType | None:
         """That of an input or output of the model, unless it is float."""

@@ -4,26 +4,22 @@ from quantizer._errors import ModelError
 from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._graph.check import callees_first
 from quantizer._graph.interface import entry_graphs
+from quantizer._notices import Notice
 from quantizer._numerics import DType
 from quantizer._ops import definition_of
 from quantizer._ops.control import ACCESSES, CALLS, call_passages, variable_passages
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._ops.reductions import reduced_count
 from quantizer._passes.families import SHAPE_READERS
-from quantizer._passes.sensitivity import (
-    FRONT_END,
-    LOOP_CONTROL,
-    SIZE_DECODING,
-    find_sensitive,
-    misfit_of_fixed_range,
-)
+from quantizer._passes.sensitivity import find_sensitive, misfit_of_fixed_range
 from quantizer._passes.shapes import KnownShapes
 from quantizer._planning.concatenations import find_uneven_joins, with_movers
 from quantizer._planning.passages import Ends
-from quantizer._planning.plan import RECIPE, Plan
-from quantizer._planning.raw_units import RAW_UNITS, find_raw_units, may_scale_in_float
+from quantizer._planning.plan import Plan
+from quantizer._planning.raw_units import find_raw_units, may_scale_in_float
 from quantizer._planning.requests import requested_types, type_in_recipe
-from quantizer._planning.support import UNREACHED, fixed_params, refusal, target_refusal
+from quantizer._planning.support import fixed_params, refusal, target_refusal
+from quantizer._reasons import Cause, Reason
 
 
 def computes_in_float(node: Node) -> bool:
@@ -88,9 +84,9 @@ def _uncounted_sums(model: Model) -> set[Node]:
     return uncounted
 
 
-def _misfit_softmaxes(nodes: list[Node], plan: Plan) -> dict[Node, str]:
+def _misfit_softmaxes(nodes: list[Node], plan: Plan) -> dict[Node, Reason]:
     """A RESHAPE behind one would round its result again."""
-    reasons: dict[Node, str] = {}
+    reasons: dict[Node, Reason] = {}
     for node in nodes:
         if reason := misfit_of_fixed_range(node, plan.observed):
             can_rise = any(dtype.bits > 8 for dtype in precisions_for(node, plan))
@@ -98,7 +94,7 @@ def _misfit_softmaxes(nodes: list[Node], plan: Plan) -> dict[Node, str]:
     return reasons
 
 
-def _assign(node: Node, dtype: DType, reason: str | None, plan: Plan) -> None:
+def _assign(node: Node, dtype: DType, reason: Reason | None, plan: Plan) -> None:
     if dtype is DType.FLOAT32:
         plan.types.pop(node, None)
     else:
@@ -109,11 +105,12 @@ def _assign(node: Node, dtype: DType, reason: str | None, plan: Plan) -> None:
         plan.reasons.pop(node, None)
 
 
-def _first_choice(node: Node, plan: Plan) -> tuple[DType, str | None]:
+def _first_choice(node: Node, plan: Plan) -> tuple[DType, Reason | None]:
     """The scheme's type if the target runs that, and else the nearest that it does run."""
     base, widest = plan.settings.scheme.activations, plan.settings.widest
+    # Even where the target could quantize it.
     if widest is DType.FLOAT32 and definition_of(node).constraint is None:
-        return widest, definition_of(node).stays_float  # Even where the target could quantize it.
+        return widest, Reason(Cause.UNSUPPORTED, definition_of(node).stays_float)
     reason = target_refusal(node, base, plan)
     if reason is None:
         return base, None
@@ -132,7 +129,7 @@ def _converts(dtype: DType, plan: Plan) -> bool:
     return rules is not None and str(dtype) in (rules.output_types or [str(dtype)])
 
 
-def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
+def _raise_precision(plan: Plan, sensitive: dict[Node, Reason]) -> None:
     widest, left_narrow = plan.settings.widest, []
     for node, reason in sensitive.items():
         if node.op in SHAPE_READERS:
@@ -142,13 +139,12 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
         stays_integer = definition_of(node).weights and (
             plan.settings.target.format == "tflite" or plan.types[node] is DType.INT16
         )
-        if reason == RAW_UNITS and may_scale_in_float(node, plan):
+        if reason.cause is Cause.RAW_UNITS and may_scale_in_float(node, plan):
             _assign(node, DType.FLOAT32, reason, plan)
-        elif reason == FRONT_END and DType.FLOAT32 in types:
-            _assign(
-                node, DType.FLOAT32, reason, plan
-            )  # Even int8 weights would leak loud bands into weak ones.
-        elif reason == LOOP_CONTROL and not (stays_integer and widest is DType.FLOAT32):
+        elif reason.cause is Cause.FRONT_END and DType.FLOAT32 in types:
+            # Even int8 weights would leak loud bands into weak ones.
+            _assign(node, DType.FLOAT32, reason, plan)
+        elif reason.cause is Cause.LOOP_CONTROL and not (stays_integer and widest is DType.FLOAT32):
             _assign(node, DType.FLOAT32, reason, plan)  # A loop's test in integers might never end it.
         elif DType.INT16 in types and (stays_integer or DType.FLOAT32 not in types):
             _assign(node, DType.INT16, reason, plan)
@@ -159,27 +155,32 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, str]) -> None:
     if coarse := [
         node for node in sensitive if plan.types.get(node) is DType.INT16 and _outruns_its_table(node, plan)
     ]:
-        plan.warnings.append(
+        plan.warn(
+            "int16-table-coarse",
             f"the int16 kernel of {coarse[0]} is too coarse for its smallest inputs: "
-            "a fallback of float would be exact"
+            "a fallback of float would be exact",
         )
     if left_narrow:
         first = left_narrow[0]
         cause = "the fallback is none" if plan.settings.fallback.bits == 8 else "they have no int16 kernel"
-        plan.warnings.append(
+        plan.warn(
+            "sensitive-left-narrow",
             f"{len(left_narrow)} precision-sensitive operators are {plan.types[first]} because {cause}, "
-            f"such as {first}: {sensitive[first]}"
+            f"such as {first}: {sensitive[first]}",
         )
 
 
-def _warn_of_narrow_sizes(model: Model, plan: Plan, sensitive: dict[Node, str]) -> None:
+def _warn_of_narrow_sizes(model: Model, plan: Plan, sensitive: dict[Node, Reason]) -> None:
     if plan.settings.output_type.bits == 8:
         plan.warnings += [
-            f"one {plan.settings.output_type} scale destroys the small sizes in the output {tensor.name!r}; "
-            "--output-type float32 would keep them"
+            Notice(
+                "small-sizes-lost",
+                f"one {plan.settings.output_type} scale destroys the small sizes in the output "
+                f"{tensor.name!r}; --output-type float32 would keep them",
+            )
             for graph in entry_graphs(model)
             for tensor in graph.outputs
-            if tensor.producer and sensitive.get(tensor.producer) == SIZE_DECODING
+            if tensor.producer and sensitive.get(tensor.producer) == Reason(Cause.SIZE_DECODING)
         ]
 
 
@@ -201,7 +202,7 @@ def _settle_reasons(model: Model, plan: Plan) -> None:
             if all(end in quantized for end, tensor in ends.items() if tensor.dtype.numpy.kind in "fc"):
                 plan.reasons.pop(node, None)
                 continue
-        is_float = node not in plan.types and plan.reasons[node] not in (RECIPE, RAW_UNITS)
+        is_float = node not in plan.types and plan.reasons[node].cause not in (Cause.RECIPE, Cause.RAW_UNITS)
         if is_float and plan.settings.widest is not DType.FLOAT32:
             raise ModelError(
                 f"{node} can only run in float, which the fallback does not allow: {plan.reasons[node]} "
@@ -209,9 +210,10 @@ def _settle_reasons(model: Model, plan: Plan) -> None:
             )
 
     for graph in model.graphs:
-        if missed := sum(plan.reasons.get(node) == UNREACHED for node in graph.nodes):
-            plan.warnings.append(
-                f"no sample reached {_describe(model, graph)}, so its {missed} operators stay float"
+        if missed := sum(plan.reasons.get(node) == Reason(Cause.UNREACHED) for node in graph.nodes):
+            plan.warn(
+                "unreached-graph",
+                f"no sample reached {_describe(model, graph)}, so its {missed} operators stay float",
             )
 
 

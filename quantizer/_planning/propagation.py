@@ -19,8 +19,9 @@ from quantizer._numerics.qparams import FILL_MAGNITUDE
 from quantizer._ops import Constraint, definition_of
 from quantizer._ops.control import Passage
 from quantizer._ops.joins import EXTREMES
-from quantizer._planning.plan import RECIPE, Choice, Plan, dequantized_from, float_outputs, quantized_to
+from quantizer._planning.plan import Choice, Plan, dequantized_from, float_outputs, quantized_to
 from quantizer._planning.support import fixed_params, terms_of
+from quantizer._reasons import Cause
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class _Tie:
     symmetric: bool = False
     preferred: QParams | None = None
     forced: QParams | None = None
+    is_pinned: bool = False  # A recipe is what forces it.
     members: list[Tensor] = field(default_factory=list)
     reads: list[Use] = field(default_factory=list)
     returns: list[tuple[Graph, int]] = field(default_factory=list)
@@ -183,7 +185,16 @@ class _BackwardWalk:
     def _start_at(self, node: Node) -> _Tie | None:
         definition, dtype = terms_of(node, self._plan), self._plan.types[node]
         if pinned := self._pin_on(node):
-            self.ties.append(_Tie(dtype, RECIPE, pinned.span, forced=pinned, members=float_outputs(node)))
+            self.ties.append(
+                _Tie(
+                    dtype,
+                    Cause.RECIPE.value,
+                    pinned.span,
+                    forced=pinned,
+                    is_pinned=True,
+                    members=float_outputs(node),
+                )
+            )
             return self.ties[-1]
         if trained := self._trained_params(node):
             reason = "the model quantizes it so"
@@ -217,7 +228,7 @@ def _settle(tie: _Tie, plan: Plan) -> None:
         low, high = preferred.span
         params = preferred if low <= tie.span.low and tie.span.high <= high + preferred.scale else params
     # A recipe's pin that is too fine is reported. The model's own parameters give way.
-    forced = tie.forced if tie.forced and (tie.reason == RECIPE or tie.forced.scale >= floor) else None
+    forced = tie.forced if tie.forced and (tie.is_pinned or tie.forced.scale >= floor) else None
     choice = Choice(forced or params, tie.reason)
     plan.stored.update(dict.fromkeys(tie.members, choice))
     plan.reads.update(dict.fromkeys(tie.reads, choice))

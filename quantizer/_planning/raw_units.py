@@ -9,22 +9,22 @@ import numpy as np
 
 from quantizer._graph import Graph, Model, Node, Tensor
 from quantizer._graph.interface import entry_graphs
+from quantizer._notices import Notice
 from quantizer._numerics import Array, DType
 from quantizer._passes.editing import is_plain_float
 from quantizer._passes.families import MOVEMENT
 from quantizer._planning.plan import Plan, Settings
 from quantizer._planning.support import refusal
-
-RAW_UNITS = "it scales raw inputs, which one integer scale cannot hold"
+from quantizer._reasons import Cause, Reason
 
 _MOST_MAGNIFIED = 4  # Two of the eight bits.
 _FEWEST_STEPS = 16  # With fewer across the range of the scaled values, a column is lost.
 _COLUMNS_NAMED = 12
 
 
-def find_raw_units(model: Model, plan: Plan) -> dict[Node, str]:
+def find_raw_units(model: Model, plan: Plan) -> dict[Node, Reason]:
     """The operators to keep above int8. Warns where the type of the input or the fallback loses columns."""
-    reasons: dict[Node, str] = {}
+    reasons: dict[Node, Reason] = {}
     for graph in entry_graphs(model):
         prefix = _Prefix(graph, plan)
         region = prefix.sensitive_nodes()
@@ -34,12 +34,13 @@ def find_raw_units(model: Model, plan: Plan) -> dict[Node, str]:
         widest = DType.FLOAT32 if _allows_float(settings) else settings.widest
         narrowest = min(settings.input_type, widest, key=lambda dtype: dtype.bits)
         if narrowest.bits > 8:
-            reasons |= dict.fromkeys(region, RAW_UNITS)
+            reasons |= dict.fromkeys(region, Reason(Cause.RAW_UNITS))
         if narrowest is not DType.FLOAT32:
             flags = ["--input-type float32"] * (settings.input_type is not DType.FLOAT32)
             flags += ["--fallback float"] * (widest is not DType.FLOAT32)
+            remedy = " with ".join(flags)
             plan.warnings += [
-                f"one {narrowest} scale destroys {loss}; {' with '.join(flags)} would keep them"
+                Notice("raw-inputs-lost", f"one {narrowest} scale destroys {loss}; {remedy} would keep them")
                 for loss in prefix.losses(region, narrowest)
             ]
     return reasons

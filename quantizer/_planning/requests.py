@@ -5,9 +5,10 @@ from collections import defaultdict
 from quantizer._errors import ModelError
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType
-from quantizer._planning.plan import RECIPE, Plan
+from quantizer._planning.plan import Plan
 from quantizer._planning.schemes import SCHEMES, Scheme, integer_scheme
 from quantizer._planning.support import refusal, target_refusal
+from quantizer._reasons import Cause, Reason
 from quantizer._targets import load_target
 from quantizer._text import counted
 
@@ -26,7 +27,7 @@ def type_in_recipe(node: Node, plan: Plan) -> DType | None:
     return scheme.activations if scheme else DType.FLOAT32
 
 
-def _recipe_refusal(node: Node, plan: Plan) -> str | None:
+def _recipe_refusal(node: Node, plan: Plan) -> Reason | None:
     scheme, target = scheme_in_recipe(node, plan), plan.settings.target
     # A layer that is left to an accelerator's host anyway may have any scheme of the host.
     is_on_host = target.host and target_refusal(node, plan.settings.scheme.activations, plan)
@@ -54,14 +55,15 @@ class Refusals:
     def warn(self) -> None:
         for wish, reasons in self._swept.items():
             first, reason = next(iter(reasons.items()))
-            self._plan.warnings.append(
-                f"{counted(len(reasons), 'layer')} cannot have the recipe's {wish}, such as {first}: {reason}"
-            )
+            layers = counted(len(reasons), "layer")
+            text = f"{layers} cannot have the recipe's {wish}, such as {first}: {reason}"
+            self._plan.warn("recipe-not-applied", text)
 
 
-def requested_types(nodes: list[Node], plan: Plan) -> dict[Node, tuple[DType, str]]:
+def requested_types(nodes: list[Node], plan: Plan) -> dict[Node, tuple[DType, Reason]]:
     """For the float operators `nodes`. A recipe wins over a search, and over the fallback."""
-    requests, refusals, floats = dict(plan.requested), Refusals(plan), set(nodes)
+    requests = {node: (dtype, Reason(Cause.REQUESTED, why)) for node, (dtype, why) in plan.requested.items()}
+    refusals, floats = Refusals(plan), set(nodes)
     for node, (dtype, why) in requests.items():
         if reason := refusal(node, dtype, plan):
             raise ModelError(f"{node} cannot be {dtype} ({why}): {reason}")
@@ -70,7 +72,7 @@ def requested_types(nodes: list[Node], plan: Plan) -> dict[Node, tuple[DType, st
             if node in plan.choices.named and name != "float32":
                 refusals.add(node, name, "it does not compute in float")
         elif wanted := type_in_recipe(node, plan):
-            requests[node] = wanted, RECIPE
+            requests[node] = wanted, Reason(Cause.RECIPE)
         else:
             refusals.add(node, name, str(_recipe_refusal(node, plan)))
     refusals.warn()
@@ -85,7 +87,7 @@ def check_pins(plan: Plan) -> None:
 
 def _pin_problem(tensor: Tensor, plan: Plan) -> str | None:
     reads = [plan.reads[use] for use in tensor.uses if use in plan.reads]
-    # A float tensor has codes where it is converted for a reader.
+    # A float tensor is quantized where it is converted for a reader.
     choices = [plan.stored[tensor]] if tensor in plan.stored and tensor.producer else reads
     if outer := plan.interface_type(tensor):  # That conversion has the pin, whatever lies behind it.
         choices = [choice for choice in choices if choice.params.dtype.bits == outer.bits]

@@ -1,8 +1,9 @@
-"""The ways to quantize a layer."""
+"""Schemes: presets of an activation type and a weight type, which the plan holds apart for each node."""
 
 from typing import NamedTuple
 
 from quantizer._numerics import DType
+from quantizer._schemes import PRESETS
 from quantizer._targets import Target
 
 
@@ -10,7 +11,7 @@ class Scheme(NamedTuple):
     name: str
     activations: DType
     weights: DType
-    is_hybrid: bool = False  # Kernels read the weights' codes, and quantize their float input as they run.
+    is_hybrid: bool = False
 
     @property
     def needs_data(self) -> bool:
@@ -18,17 +19,8 @@ class Scheme(NamedTuple):
 
 
 SCHEMES = {
-    scheme.name: scheme
-    for scheme in (
-        Scheme("int8", DType.INT8, DType.INT8),
-        Scheme("int16x8", DType.INT16, DType.INT8),
-        Scheme("uint8", DType.UINT8, DType.UINT8),
-        Scheme("int16", DType.INT16, DType.INT16),
-        Scheme("dynamic", DType.FLOAT32, DType.INT8, is_hybrid=True),
-        Scheme("w8", DType.FLOAT32, DType.INT8),
-        Scheme("w4", DType.FLOAT32, DType.INT4),
-        Scheme("fp16", DType.FLOAT32, DType.FLOAT16),
-    )
+    name: Scheme(name, DType[preset.activations.upper()], DType[preset.weights.upper()], preset.is_hybrid)
+    for name, preset in PRESETS.items()
 }
 
 

@@ -164,12 +164,10 @@ def _report_odd_tensors(plan: Plan) -> None:
         if t in quantized and seen.with_fills == (0, 0) and 0 not in t.shape
     ]
     with_nan = [tensor for tensor, seen in plan.observed.items() if seen.saw_nan]
-    for tensors, problem in (
-        (dead, "was a constant zero in every sample, so its range is a guess"),
-        (with_nan, "holds NaN in the float model, and those values were ignored"),
+    for tensors, code, problem in (
+        (dead, "always-zero", "was a constant zero in every sample, so its range is a guess"),
+        (with_nan, "nan-in-float-model", "holds NaN in the float model, and those values were ignored"),
     ):
         if tensors:
             names = ", ".join(repr(tensor.name) for tensor in tensors[1:4]) + ", ..." * (len(tensors) > 4)
-            plan.warnings.append(
-                f"tensor {tensors[0].name!r} {problem}" + f" (likewise {names})" * bool(names)
-            )
+            plan.warn(code, f"tensor {tensors[0].name!r} {problem}" + f" (likewise {names})" * bool(names))

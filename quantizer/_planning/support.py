@@ -15,9 +15,9 @@ from quantizer._passes.sensitivity import misfit_of_fixed_range
 from quantizer._planning.plan import Plan, common_params
 from quantizer._planning.safe_forms import has_safe_form
 from quantizer._planning.schemes import integer_scheme
+from quantizer._reasons import Cause, Reason
 from quantizer._targets import Rules, Target, load_target, obstacle_to
 
-UNREACHED = "calibration never saw it run"
 # ONE quantizes these too, though LiteRT has no kernel for them that we trust.
 _ONLY_IN_ONE = ("CEIL", "COS", "DIV", "ELU", "FLOOR", "NEG", "SIN", "SQUARE")
 
@@ -28,9 +28,22 @@ def _definition(node: Node, plan: Plan) -> Operator:
     return definition_of(node)
 
 
-def obstacle(node: Node, plan: Plan) -> str | None:
+def _unsupported(objection: str | None) -> Reason | None:
+    return Reason(Cause.UNSUPPORTED, objection) if objection else None
+
+
+def _obstacle(node: Node, plan: Plan) -> Reason | None:
     """Why a float operator cannot have any integer type."""
-    definition, operands = _definition(node, plan), (*node.present_inputs, *node.outputs)
+    if misfit := _misfit_of_operands(node, _definition(node, plan)):
+        return _unsupported(misfit)
+    if not were_seen((*node.present_inputs, *node.outputs), plan):
+        return Reason(Cause.UNREACHED)
+    if node.op in COMPARISONS and not is_comparable(common_params(node, plan)):
+        return _unsupported("its int8 kernel is wrong for values this large or this small")
+    return None
+
+
+def _misfit_of_operands(node: Node, definition: Operator) -> str | None:
     if definition.constraint is None:
         return definition.stays_float
     positions = definition.data_positions(node)
@@ -43,7 +56,7 @@ def obstacle(node: Node, plan: Plan) -> str | None:
     ]
     if other_types or not positions:
         return f"it has {other_types[0]} operands" if other_types else "it has no data operand"
-    if any(tensor.is_variable or tensor.is_external for tensor in operands):
+    if any(tensor.is_variable or tensor.is_external for tensor in (*node.present_inputs, *node.outputs)):
         return "it has an operand that is a variable tensor or in another file"
     if fused_activation(node) is None:
         return "its fused activation has no integer form"
@@ -51,10 +64,6 @@ def obstacle(node: Node, plan: Plan) -> str | None:
         channels = node.input(definition.weights.position).shape[definition.weights.channel_axis :][:1]
         if not bias.is_constant or (math.prod(bias.shape),) != channels:
             return "its bias is not one constant for each channel"
-    if not were_seen(operands, plan):
-        return UNREACHED
-    if node.op in COMPARISONS and not is_comparable(common_params(node, plan)):
-        return "its int8 kernel is wrong for values this large or this small"
     return None
 
 
@@ -62,26 +71,26 @@ def were_seen(tensors: Iterable[Tensor], plan: Plan) -> bool:
     return all(t in plan.observed or t.is_constant for t in tensors if t.dtype is DType.FLOAT32)
 
 
-def target_refusal(node: Node, dtype: DType, plan: Plan) -> str | None:
+def target_refusal(node: Node, dtype: DType, plan: Plan) -> Reason | None:
     """Why the target itself would not run the node in this type. An accelerator's host still may."""
     return _refusal(node, dtype, plan.settings.target, plan)
 
 
-def refusal(node: Node, dtype: DType, plan: Plan) -> str | None:
+def refusal(node: Node, dtype: DType, plan: Plan) -> Reason | None:
     """Why the node would run nowhere in this type."""
     reason, host = target_refusal(node, dtype, plan), plan.settings.target.host
     return _refusal(node, dtype, load_target(host), plan) if reason and host else reason
 
 
-def _refusal(node: Node, dtype: DType, target: Target, plan: Plan) -> str | None:
-    if dtype is not DType.FLOAT32 and (reason := obstacle(node, plan)):
+def _refusal(node: Node, dtype: DType, target: Target, plan: Plan) -> Reason | None:
+    if dtype is not DType.FLOAT32 and (reason := _obstacle(node, plan)):
         return reason
     if (node.op, dtype, target.format) == ("HARD_SWISH", DType.INT16, "tflite"):  # It becomes these two.
         steps = (Node(op, node.inputs * 2, node.outputs) for op in ("ADD", "MUL"))
         return next(filter(None, (_kernel_refusal(step, dtype, target) for step in steps)), None)
     if node.op == "SUM" and dtype is not DType.FLOAT32 and target.format == "tflite":
         if node in plan.uncounted:
-            return "a quantized SUM is written as a MEAN, which needs a fixed number of terms"
+            return _unsupported("a quantized SUM is written as a MEAN, which needs a fixed number of terms")
         if dtype is DType.INT16:  # It becomes this and a MUL.
             return _kernel_refusal(node.clone(op="MEAN"), dtype, target)
     key = node, dtype, target.is_accelerator
@@ -90,19 +99,19 @@ def _refusal(node: Node, dtype: DType, target: Target, plan: Plan) -> str | None
     return plan.refusals[key]
 
 
-def _kernel_refusal(node: Node, dtype: DType, target: Target) -> str | None:
+def _kernel_refusal(node: Node, dtype: DType, target: Target) -> Reason | None:
     if dtype is not DType.FLOAT32:
         definition = definition_of(node)
         if integer_scheme(dtype, target).name not in target.schemes:
-            return f"{target.name} has no {dtype} scheme"
+            return _unsupported(f"{target.name} has no {dtype} scheme")
         if dtype is DType.UINT8 and definition.needs_zero_offset:
-            return "it fills with the code 0, which in uint8 does not stand for zero"
+            return _unsupported("it fills with the integer 0, which in uint8 does not stand for zero")
         if target.format != "circle" and not definition.versions.of(dtype):  # ONE quantizes every operator.
-            return f"it has no {dtype} kernel"
+            return _unsupported(f"it has no {dtype} kernel")
         if fault := _unavoidable_fault(node, dtype, target):
-            return fault
+            return _unsupported(fault)
     breach = obstacle_to(target, node, dtype)
-    return str(breach) if breach else None
+    return _unsupported(breach.problem) if breach else None
 
 
 def _unavoidable_fault(node: Node, dtype: DType, target: Target) -> str | None:

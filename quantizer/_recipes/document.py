@@ -1,14 +1,17 @@
 """What a recipe file may hold. The JSON Schema is generated from these classes."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from quantizer._numerics.statistics import RangeMethod
 from quantizer._recipes.wording import did_you_mean
+from quantizer._schemes import Granularity, SchemeName
 
-Scheme = Literal["int8", "uint8", "int16", "int16x8", "dynamic", "w8", "w4", "fp16"]
-Granularity = Literal["channel", "layer"]
+if TYPE_CHECKING:
+    LayerType = str
+else:
+    LayerType = Literal[SchemeName, "float32"]
 Names = str | Annotated[list[str], Field(min_length=1)]
 
 _SYNONYMS = {
@@ -68,7 +71,7 @@ class Rule(Table):
         default=None, ge=1, description="Only the Nth layer that has this very name."
     )
 
-    type: Annotated[Literal[Scheme, "float32"], ANY_CASE] | None = None
+    type: Annotated[LayerType, ANY_CASE] | None = None
     granularity: Annotated[Granularity, ANY_CASE] | None = Field(default=None, description="Of the weights.")
     block_size: int | None = Field(default=None, ge=1, description="Of w4 weights.")
     ranges: Annotated[RangeMethod, ANY_CASE] | None = Field(
@@ -104,6 +107,8 @@ class Recipe(Table):
     other_spellings = {"rules": "rule", "layer": "rule", "layers": "rule"}
 
     version: Literal[1] = 1
-    scheme: Annotated[Scheme, ANY_CASE] | None = Field(default=None, description="Unless --scheme is given.")
+    scheme: Annotated[SchemeName, ANY_CASE] | None = Field(
+        default=None, description="Unless --scheme is given."
+    )
     granularity: Annotated[Granularity, ANY_CASE] | None = Field(default=None, description="Likewise.")
     rule: list[Rule] = []

@@ -1,11 +1,12 @@
 """The JSON layer configuration of ONE's `one-quantize --quant_config`."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from quantizer._recipes.document import ANY_CASE, Granularity, Recipe, Rule, Scheme, Table
+from quantizer._recipes.document import ANY_CASE, LayerType, Recipe, Rule, Table
+from quantizer._schemes import Granularity, SchemeName
 
 _NameList = Annotated[list[str], Field(min_length=1)]
 
@@ -14,7 +15,7 @@ class Layer(Table):
     name: str | None = None
     names: _NameList | None = None
     alternate: dict[str, _NameList] = Field(default_factory=dict)
-    dtype: Annotated[Literal[Scheme, "float32"], ANY_CASE]
+    dtype: Annotated[LayerType, ANY_CASE]
     granularity: Annotated[Granularity, ANY_CASE] | None = None
 
     @model_validator(mode="after")
@@ -29,7 +30,7 @@ class Layer(Table):
 
 
 class Configuration(Table):
-    default_quantization_dtype: Annotated[Scheme, ANY_CASE] | None = None
+    default_quantization_dtype: Annotated[SchemeName, ANY_CASE] | None = None
     default_granularity: Annotated[Granularity, ANY_CASE] | None = None
     layers: list[Layer] = Field(default_factory=list)
     model_path: Any = None  # ONE's own tools write it, and nothing reads it.

@@ -116,7 +116,7 @@ def _row(layer: Layer) -> tuple[str, ...]:
 def inspect_model(model: Model, size: int, breaches: Sequence[str] = ()) -> Inspection:
     """`breaches` are the broken rules of a target, which follow those of the format."""
     mark_dequantization(model)
-    sensitive = find_sensitive(model)
+    sensitive = {node: str(reason) for node, reason in find_sensitive(model).items()}
 
     def layer(subgraph: int, node: Node) -> Layer:
         inputs, outputs = (

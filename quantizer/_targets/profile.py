@@ -9,9 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from annotated_types import Ge, Gt, Le, MinLen
 
 from quantizer._numerics import DType, QParams
+from quantizer._schemes import Granularity, SchemeName
 
-Scheme = Literal["int8", "int16x8", "uint8", "int16", "dynamic", "w8", "w4", "fp16"]
-Granularity = Literal["channel", "layer"]
 TypeName = Literal["float32", "float16", "int4", "int8", "uint8", "int16", "int32", "int64", "bool"]
 Condition = Literal[
     "batch_of_one",
@@ -129,7 +128,7 @@ class Rules(_Table):
 class Defaults(_Table):
     """What `quantize --target` does where no flag says otherwise."""
 
-    scheme: Scheme = "int8"
+    scheme: SchemeName = "int8"
     granularity: Granularity = "channel"
     fallback: Literal["float", "int16", "none"] = "float"
     io_type: Literal["scheme", "float32", "int8", "uint8", "int16"] = "scheme"
@@ -216,7 +215,7 @@ class Target(_Table):
     compiler_merges: tuple[Literal["blocked_convolutions", "reshape_sizes"], ...] = ()
     """What its compiler removes first: SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND around a convolution, and
     the operators that compute a RESHAPE's size from shapes."""
-    schemes: Annotated[tuple[Scheme, ...], MinLen(1)] = ("int8",)
+    schemes: Annotated[tuple[SchemeName, ...], MinLen(1)] = ("int8",)
     defaults: Defaults = field(default_factory=Defaults)
     partitions: Partitions = field(default_factory=Partitions)
     memory: Memory = field(default_factory=Memory)

@@ -7,6 +7,7 @@ import quantizer
 from quantizer._ops import OPERATORS
 from quantizer._ops.circle import NORMALIZATIONS
 from quantizer._planning import precision
+from quantizer._reasons import Cause, Reason
 from tests.support import layers
 from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, encode, worst_sqnr
 from tests.support.net import RELU, RELU6, SAME, VALID, Net
@@ -165,7 +166,11 @@ def test_int8_is_close_to_float_in_litert(name):
 
 @pytest.mark.parametrize("name", [name for name in ROWS if OPERATORS[name].versions.int16])
 def test_int16_is_closer_still(name, monkeypatch):
-    monkeypatch.setattr(precision, "find_sensitive", lambda model, _: dict.fromkeys(model.nodes(), "a test"))
+    monkeypatch.setattr(
+        precision,
+        "find_sensitive",
+        lambda model, _: dict.fromkeys(model.nodes(), Reason(Cause.NORMALIZATION)),
+    )
     model, samples = build(name)
     content = quantize_fast(model, samples, fallback="int16").to_bytes()
 
