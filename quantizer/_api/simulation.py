@@ -18,10 +18,10 @@ from quantizer._runtime.accelerator.costs import CostModel, Estimate
 from quantizer._runtime.constants import expands_constant
 from quantizer._runtime.partition import region_of
 from quantizer._runtime.shapes import observe_shapes, stored_shape
-from quantizer._targets import Breach, Target, host_breach, load_target
+from quantizer._targets import Target, TargetViolation, host_violation, load_target
 from quantizer._text import shorten, size_text
 
-_NO_BREACH = Breach("", "", "")
+_NO_VIOLATION = TargetViolation("", "", "")
 
 
 def simulate(model: ModelSource, target: StrPath | Target) -> Simulation:
@@ -45,7 +45,7 @@ def _simulate(graphs: _graph.Model, target: Target, shapes: Mapping[Tensor, Shap
         listed = graph.nodes
         heirs = merge_as_compiler(graph, target)
         assignment = assign(graph, Device(target))
-        on_cpu += assignment.breaches
+        on_cpu += assignment.violations
         try:
             described = _describe(number, graph, assignment, CostModel(target, graph, shapes), partitions)
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
@@ -101,11 +101,11 @@ def _describe(
             )
         )
     for node in reversed(graph.nodes):  # Weights that are expanded while compiling go with their reader.
-        is_folded = expands_constant(node) and node not in assignment.breaches
+        is_folded = expands_constant(node) and node not in assignment.violations
         if is_folded and (reader := next((each for each in node.output.consumers if each in homes), None)):
             homes[node], stages[node], estimates[node] = homes[reader], stages[reader], Estimate(0, "")
     for node in graph.nodes:
-        breach = assignment.breaches.get(node, _NO_BREACH)
+        violation = assignment.violations.get(node, _NO_VIOLATION)
         estimate = estimates.get(node) or Estimate(
             0 if expands_constant(node) else costs.cpu_cycles(node), ""
         )
@@ -116,9 +116,9 @@ def _describe(
             placement="accelerator" if node in homes else "cpu",
             partition=homes.get(node),
             stage=stages[node],
-            rule=breach.rule,
-            reason=breach.problem,
-            remedy=breach.remedy,
+            rule=violation.rule,
+            reason=violation.problem,
+            remedy=violation.remedy,
             multiply_adds=costs.multiply_adds(node),
             cycles=estimate.cycles,
             bound=estimate.bound,
@@ -153,7 +153,9 @@ def _warnings(graphs: _graph.Model, target: Target, peak: int) -> Iterator[str]:
 
 
 def _beyond_the_host(target: Target, on_cpu: list[Node]) -> Iterator[str]:
-    stranded = [(node, breach) for node in on_cpu if target.host and (breach := host_breach(target, node))]
+    stranded = [
+        (node, violation) for node in on_cpu if target.host and (violation := host_violation(target, node))
+    ]
     if stranded:
-        (node, breach), more = stranded[0], len(stranded) - 1
-        yield f"the CPU runtime cannot run {node}{f' and {more} more' * bool(more)} either: {breach}"
+        (node, violation), more = stranded[0], len(stranded) - 1
+        yield f"the CPU runtime cannot run {node}{f' and {more} more' * bool(more)} either: {violation}"

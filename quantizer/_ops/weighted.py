@@ -63,7 +63,7 @@ class Rescaling(Enum):
 
 
 @dataclass(frozen=True)
-class Layer:
+class IntegerOperands:
     """The checked constants of an integer layer, as every kernel for it needs them."""
 
     source: QParams
@@ -75,14 +75,14 @@ class Layer:
     rescaling: Rescaling
 
     @classmethod
-    def of(cls, node: Node, roles: Weights, rank: int, data_position: int = 0) -> "Layer":
+    def of(cls, node: Node, roles: Weights, rank: int, data_position: int = 0) -> "IntegerOperands":
         """For a layer with constant int8 weights."""
         layer = cls.blank(node, roles, rank, data_position)
         weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
         return replace(layer, weights=weights.value, bias=bias.value.reshape(-1) if bias else layer.bias)
 
     @classmethod
-    def blank(cls, node: Node, roles: Weights, rank: int, data_position: int) -> "Layer":
+    def blank(cls, node: Node, roles: Weights, rank: int, data_position: int) -> "IntegerOperands":
         """With zeros for the weights and the bias, which may only be known at run time."""
         source, target = code_params(node.input(data_position), node.output)
         weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
@@ -159,7 +159,7 @@ def _layer_kernel(sums_of: Callable[..., Array], roles: Weights, rank: int, data
         return compute
 
     def on_codes(node: Node) -> Compute:
-        layer = Layer.blank(node, roles, rank, data_position)
+        layer = IntegerOperands.blank(node, roles, rank, data_position)
         _, zero_points = node.input(roles.position).params.grid(layer.weights.shape)
 
         def compute(*operands: Array) -> Array:

@@ -4,7 +4,7 @@ from quantizer._errors import ModelError
 from quantizer._graph import Model, Node
 from quantizer._numerics import DType
 from quantizer._planning.plan import Plan
-from quantizer._targets import breach_of, load_target
+from quantizer._targets import load_target, violation_of
 
 # The operators whose uint8 form onert 0.1 runs, and runs right. ONE's other runtimes have more.
 _RIGHT_IN_ONERT = frozenset(
@@ -20,20 +20,20 @@ def check_against_target(model: Model, plan: Plan) -> None:
     target = plan.settings.target
     runtime = load_target(target.host) if target.host else target
     for node in model.nodes():
-        breach = breach_of(target, node) and breach_of(runtime, node)
-        if not breach:
+        violation = violation_of(target, node) and violation_of(runtime, node)
+        if not violation:
             continue
         if node.op.startswith("CUSTOM"):
             plan.warn(
                 "custom-operator", f"{runtime.name} has no {node}, so you have to register a kernel for it"
             )
-        elif node.version is not None and runtime.unlisted_operators and breach.rule != "operators":
+        elif node.version is not None and runtime.unlisted_operators and violation.rule != "operators":
             plan.warn(
                 "original-breaks-target-rule",
-                f"the original model breaks a rule of {runtime.name} at {node}: {breach}",
+                f"the original model breaks a rule of {runtime.name} at {node}: {violation}",
             )
         else:
-            raise ModelError(f"{runtime.name} cannot run {node}: {breach}")
+            raise ModelError(f"{runtime.name} cannot run {node}: {violation}")
     if target.format == "circle" and (faults := sorted(set(filter(None, map(_onert_fault, model.nodes()))))):
         plan.warn(
             "wrong-in-runtime",
@@ -47,5 +47,5 @@ def _onert_fault(node: Node) -> str | None:
     if not sources or sources[0].dtype is not DType.UINT8:
         return None
     if node.op == "FULLY_CONNECTED" and node.input(1).params.is_per_axis:
-        return "FULLY_CONNECTED with a scale for each channel"
+        return "per-channel FULLY_CONNECTED"
     return None if node.op in _RIGHT_IN_ONERT else node.op

@@ -167,7 +167,7 @@ class _MaskCutter:
         for node, position in uses:
             self._graph.set_input(node, position, new)
         before, after = (tensor.value.reshape(-1)[np.abs(old.value).argmax()] for tensor in (old, new))
-        result = "the lowest code" if after == _LOWEST_FLOAT else f"{after:.3g}"
+        result = "the lowest quantized value" if after == _LOWEST_FLOAT else f"{after:.3g}"
         self._plan.repairs.append(
             f"cut the mask constant {old.name!r} from {before:.3g} to {result}, which masks as well"
         )

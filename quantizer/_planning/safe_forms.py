@@ -12,7 +12,7 @@ from quantizer._ops.faults import WIDEST_FINE_SOFTMAX, kernel_fault, row_length
 from quantizer._ops.reductions import reduced_count
 from quantizer._ops.softmax import FINE_PROBABILITIES
 from quantizer._passes.editing import integer_constant
-from quantizer._targets import Target, breach_of
+from quantizer._targets import Target, violation_of
 
 _ASSUMED_LENGTH = 4096  # Of an axis whose size varies.
 _PLAIN = {"fused_activation_function": 0}  # Vela needs the table of options to be there.
@@ -31,8 +31,12 @@ def has_safe_form(node: Node, dtype: DType, target: Target) -> bool:
 def apply_safe_form(graph: Graph, node: Node, dtype: DType, target: Target) -> None:
     """An accelerator keeps an operator that it would otherwise lose. It has none of the CPU's faults."""
     steps = _steps(node, dtype, target)
-    is_placed = target.is_accelerator and not breach_of(target, node)
-    broken = {breach.rule for step in steps if target.is_accelerator and (breach := breach_of(target, step))}
+    is_placed = target.is_accelerator and not violation_of(target, node)
+    broken = {
+        violation.rule
+        for step in steps
+        if target.is_accelerator and (violation := violation_of(target, step))
+    }
     # NNAPI's delegate would take a MEAN that rescales, and lose precision. Its host gets the SUM right.
     is_kept = (is_placed and bool(broken or not steps)) or "same_scale" in broken
     if steps and not is_kept:

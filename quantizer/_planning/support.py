@@ -110,8 +110,8 @@ def _kernel_refusal(node: Node, dtype: DType, target: Target) -> Reason | None:
             return _unsupported(f"it has no {dtype} kernel")
         if fault := _unavoidable_fault(node, dtype, target):
             return _unsupported(fault)
-    breach = obstacle_to(target, node, dtype)
-    return _unsupported(breach.problem) if breach else None
+    violation = obstacle_to(target, node, dtype)
+    return _unsupported(violation.problem) if violation else None
 
 
 def _unavoidable_fault(node: Node, dtype: DType, target: Target) -> str | None:

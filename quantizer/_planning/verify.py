@@ -96,7 +96,7 @@ def _check_tensor(tensor: Tensor, is_circle: bool) -> Iterator[str]:
         and not tensor.is_constant
         and not (tensor.producer and tensor.producer.input(0).is_constant)
     ):
-        yield f"{tensor.name!r} is an activation, so it must have one scale"
+        yield f"{tensor.name!r} is an activation, so it must be per-tensor"
 
 
 def _is_fine_result(tensor: Tensor) -> bool:
@@ -145,7 +145,7 @@ def _check_operator(node: Node, definition: Operator, is_circle: bool) -> Iterat
     if any(tensor.params.is_per_axis for tensor in operands):
         is_table = sources[0].is_constant and definition.constraint is Constraint.TIED
         if not (is_table or is_circle):
-            yield "its data operands must have one scale each"
+            yield "its data operands must be per-tensor"
     elif definition.constraint is Constraint.TIED:
         rescales = is_circle or (node.op == "CONCATENATION" and dtype is DType.UINT8)
         if not rescales and (
@@ -175,7 +175,7 @@ def _check_hybrid(node: Node) -> Iterator[str]:
     if weights is None or weights.qparams is None or not weights.is_quantized:
         return
     if node.op == "DEPTHWISE_CONV_2D" and len(weights.qparams.scales) != weights.shape[-1]:
-        yield "with float data, its weights must have a scale for each channel"
+        yield "with float data, its weights must be per-channel"
     if node.op == "EMBEDDING_LOOKUP" and weights.dtype is DType.INT4 and weights.shape[-1] % 2:
         yield "the rows of its int4 table must be whole bytes"
 
@@ -192,7 +192,7 @@ def _check_weights(node: Node, roles: Weights, source: QParams, is_circle: bool)
     params = weights.qparams
     if source.dtype is DType.UINT8:
         if params.is_per_axis and not is_circle:
-            yield "uint8 weights must have one scale"
+            yield "uint8 weights must be per-tensor"
     elif weights.dtype is DType.INT16 and not is_circle:
         yield "LiteRT has no right kernel for int16 weights"
     elif any(params.zero_points):

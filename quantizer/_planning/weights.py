@@ -62,7 +62,7 @@ class WeightPlanner:
         if has_kernel and rules.allows_per_channel(dtype):
             return wanted == "channel"
         if plan.choices.granularities.get(node) == "channel":
-            reason = f"on {plan.settings.target.name} its {dtype} weights must have one scale"
+            reason = f"on {plan.settings.target.name} its {dtype} weights must be per-tensor"
             self._refusals.add(node, "a scale for each channel", reason)
         return False
 

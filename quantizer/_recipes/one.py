@@ -11,7 +11,7 @@ from quantizer._schemes import Granularity, SchemeName
 _NameList = Annotated[list[str], Field(min_length=1)]
 
 
-class Layer(Table):
+class OneRule(Table):
     name: str | None = None
     names: _NameList | None = None
     alternate: dict[str, _NameList] = Field(default_factory=dict)
@@ -32,7 +32,7 @@ class Layer(Table):
 class Configuration(Table):
     default_quantization_dtype: Annotated[SchemeName, ANY_CASE] | None = None
     default_granularity: Annotated[Granularity, ANY_CASE] | None = None
-    layers: list[Layer] = Field(default_factory=list)
+    layers: list[OneRule] = Field(default_factory=list)
     model_path: Any = None  # ONE's own tools write it, and nothing reads it.
 
     @model_validator(mode="after")

@@ -49,7 +49,7 @@ class TensorView:
 
 
 @dataclass(frozen=True)
-class Layer:
+class InspectedNode:
     subgraph: int
     operator: str
     version: int | None
@@ -70,7 +70,7 @@ class Interface:
 class Inspection:
     bytes: int
     interfaces: list[Interface]
-    layers: list[Layer]
+    layers: list[InspectedNode]
     violations: list[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Inspection:
         return printable("\n".join(lines))
 
 
-def _row(layer: Layer) -> tuple[str, ...]:
+def _row(layer: InspectedNode) -> tuple[str, ...]:
     constants = [view for view in layer.inputs if view.bytes]
     largest = max(constants, key=lambda view: view.bytes, default=None)
     stored = f"{size_text(sum(view.bytes for view in constants))} {largest.type}" if largest else ""
@@ -118,12 +118,12 @@ def inspect_model(model: Model, size: int, breaches: Sequence[str] = ()) -> Insp
     mark_dequantization(model)
     sensitive = {node: str(reason) for node, reason in find_sensitive(model).items()}
 
-    def layer(subgraph: int, node: Node) -> Layer:
+    def layer(subgraph: int, node: Node) -> InspectedNode:
         inputs, outputs = (
             list(map(TensorView.of, tensors)) for tensors in (node.present_inputs, node.outputs)
         )
         marks = sorted(mark.value for mark in node.marks) + ["sensitive"] * (node in sensitive)
-        return Layer(subgraph, node.op, node.version, inputs, outputs, marks, sensitive.get(node))
+        return InspectedNode(subgraph, node.op, node.version, inputs, outputs, marks, sensitive.get(node))
 
     return Inspection(
         size,

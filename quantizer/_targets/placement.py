@@ -26,7 +26,7 @@ _SETTLED_LATER = {
 }
 
 
-class Breach(NamedTuple):
+class TargetViolation(NamedTuple):
     rule: str  # The profile's key, or the name under `requires`.
     problem: str
     remedy: str
@@ -35,44 +35,46 @@ class Breach(NamedTuple):
         return self.problem
 
 
-def breach_of(target: Target, node: Node) -> Breach | None:
+def violation_of(target: Target, node: Node) -> TargetViolation | None:
     """The first rule that a node breaks, as it stands in its graph."""
-    return next(_breaches_of(target, node), None)
+    return next(_violations_of(target, node), None)
 
 
-def host_breach(target: Target, node: Node) -> Breach | None:
+def host_violation(target: Target, node: Node) -> TargetViolation | None:
     """Why the CPU runtime that is left with a node cannot run it."""
-    return breach_of(load_target(target.host or target), node)
+    return violation_of(load_target(target.host or target), node)
 
 
-def _breaches_of(target: Target, node: Node) -> Iterator[Breach]:
+def _violations_of(target: Target, node: Node) -> Iterator[TargetViolation]:
     rules = target.rules(node.op)
     if rules is None:
         remedy = _instead_of_conversion(node) if node.op in CONVERSIONS else "build the model without it"
-        yield Breach("operators", f"{target.name} has no {node.op}", remedy)
+        yield TargetViolation("operators", f"{target.name} has no {node.op}", remedy)
     elif node.outputs:
         try:
             yield from _check(node, rules, target)
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
-            yield Breach("operands", f"its operands do not fit it ({error})", "export the model again")
+            yield TargetViolation(
+                "operands", f"its operands do not fit it ({error})", "export the model again"
+            )
 
 
-def _check(node: Node, rules: Rules, target: Target) -> Iterator[Breach]:
+def _check(node: Node, rules: Rules, target: Target) -> Iterator[TargetViolation]:
     yield from _check_types(node, rules, target)
     yield from _check_form(node, rules, target)
     for name in rules.requires:
         if not CONDITIONS[name].holds(node):
-            yield Breach(name, CONDITIONS[name].problem, CONDITIONS[name].remedy)
+            yield TargetViolation(name, CONDITIONS[name].problem, CONDITIONS[name].remedy)
     for key, measure in LIMITS.items():
         if (limit := getattr(rules, key)) is not None and (found := measure.take(node)) > limit:
-            yield Breach(key, f"its {measure.what} is {found:,}, above {limit:,.0f}", measure.remedy)
+            yield TargetViolation(key, f"its {measure.what} is {found:,}, above {limit:,.0f}", measure.remedy)
     yield from _check_parameters(node, rules, target)
 
 
-def obstacle_to(target: Target, node: Node, dtype: DType) -> Breach | None:
+def obstacle_to(target: Target, node: Node, dtype: DType) -> TargetViolation | None:
     """Why the target would not run a float node in that type, whatever parameters it were given."""
-    breaches = _breaches_of(target, node if dtype is DType.FLOAT32 else _stand_in(node, dtype))
-    return next((breach for breach in breaches if breach.rule not in _SETTLED_LATER), None)
+    violations = _violations_of(target, node if dtype is DType.FLOAT32 else _stand_in(node, dtype))
+    return next((violation for violation in violations if violation.rule not in _SETTLED_LATER), None)
 
 
 def _stand_in(node: Node, dtype: DType) -> Node:
@@ -91,7 +93,7 @@ def _stand_in(node: Node, dtype: DType) -> Node:
     return node.clone(inputs=inputs, outputs=tuple(map(retyped, node.outputs)), version=None)
 
 
-def _check_types(node: Node, rules: Rules, target: Target) -> Iterator[Breach]:
+def _check_types(node: Node, rules: Rules, target: Target) -> Iterator[TargetViolation]:
     data, weights = of.data_of(node), of.weights_of(node)
     converts = node.op in (*CONVERSIONS, "CAST") and rules.output_types is None
     for key, what, tensors, allowed in (
@@ -111,28 +113,32 @@ def _check_types(node: Node, rules: Rules, target: Target) -> Iterator[Breach]:
             remedy = f"export it with {_either(allowed)}" if is_kept else _requantize(target)
             if node.op in CONVERSIONS:
                 remedy = _instead_of_conversion(node)
-            yield Breach(key, problem, remedy)
+            yield TargetViolation(key, problem, remedy)
     if not rules.hybrid and weights and weights.is_quantized and not of.source_of(node).is_quantized:
-        yield Breach("hybrid", "it has float data and quantized weights", _requantize(target))
+        yield TargetViolation("hybrid", "it has float data and quantized weights", _requantize(target))
 
 
-def _check_form(node: Node, rules: Rules, target: Target) -> Iterator[Breach]:
+def _check_form(node: Node, rules: Rules, target: Target) -> Iterator[TargetViolation]:
     if rules.shapes != "any":
         first = int(rules.shapes == "dynamic-batch")
         if any(-1 in tensor.dimensions[first:] for tensor in (*node.present_inputs, *node.outputs)):
             problem = "the file leaves sizes of its operands open" + " beyond the batch" * first
-            yield Breach("shapes", problem, f"{_requantize(target)}, from inputs of a fixed size")
+            yield TargetViolation("shapes", problem, f"{_requantize(target)}, from inputs of a fixed size")
     for position in rules.constant_inputs:
         if (tensor := node.optional_input(position)) and not tensor.is_constant:
-            yield Breach("constant_inputs", f"its input {position} is computed", "make that input a constant")
+            yield TargetViolation(
+                "constant_inputs", f"its input {position} is computed", "make that input a constant"
+            )
     for option in rules.unset_options:
         if np.any(node.options.get(option)):
-            yield Breach("unset_options", f"it sets {option}", f"export it without {option}")
+            yield TargetViolation("unset_options", f"it sets {option}", f"export it without {option}")
     if rules.ranks is not None and (rank := len(of.source_of(node).shape)) not in rules.ranks:
-        yield Breach("ranks", f"its rank is {rank}, not {_either(rules.ranks)}", "put a RESHAPE around it")
+        yield TargetViolation(
+            "ranks", f"its rank is {rank}, not {_either(rules.ranks)}", "put a RESHAPE around it"
+        )
 
 
-def _check_parameters(node: Node, rules: Rules, target: Target) -> Iterator[Breach]:
+def _check_parameters(node: Node, rules: Rules, target: Target) -> Iterator[TargetViolation]:
     bias = of.bias_of(node)
     for tensor in (*node.present_inputs, *node.outputs):
         if (
@@ -140,16 +146,20 @@ def _check_parameters(node: Node, rules: Rules, target: Target) -> Iterator[Brea
             and tensor.dtype in CODE_TYPES
             and not (tensor.qparams and min(tensor.qparams.scales) > 0)
         ):
-            yield Breach("needs_scales", "an operand has no scale", _requantize(target))
+            yield TargetViolation("needs_scales", "an operand has no scale", _requantize(target))
         is_per_axis = tensor is not bias and tensor.qparams and tensor.qparams.is_per_axis
         if tensor.is_quantized and is_per_axis and not rules.allows_per_channel(tensor.dtype):
-            problem = "an operand has a scale for each channel"
-            yield Breach("per_channel", problem, f"{_requantize(target)}, or with --granularity layer")
+            problem = "an operand is quantized per-channel"
+            yield TargetViolation(
+                "per_channel", problem, f"{_requantize(target)}, or with --granularity layer"
+            )
     output = node.output.qparams if node.output.is_quantized else None
     if output and rules.same_scale and not all(_same(t.qparams, output) for t in of.data_of(node)):
-        yield Breach("same_scale", "its input and output differ in scale or zero point", _requantize(target))
+        yield TargetViolation(
+            "same_scale", "its input and output differ in scale or zero point", _requantize(target)
+        )
     if output and (fixed := rules.fixed_params(output.dtype)) and not _same(output, fixed):
-        yield Breach("fixed_output", f"its output ({output}) must be ({fixed})", _requantize(target))
+        yield TargetViolation("fixed_output", f"its output ({output}) must be ({fixed})", _requantize(target))
 
 
 def _same(one: QParams | None, other: QParams) -> bool:

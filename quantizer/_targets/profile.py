@@ -110,7 +110,7 @@ class Rules(_Table):
     """Height and width, where the input is padded."""
     max_reduced_axis: Limit = None
     max_weight_sum: Limit = None
-    """Of the magnitudes of one output channel's codes."""
+    """Of the magnitudes of one output channel's quantized weights."""
     max_bias: Limit = None
     """The magnitude of a quantized bias."""
     requires: tuple[Condition, ...] = ()

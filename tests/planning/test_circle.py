@@ -51,7 +51,7 @@ def test_what_onert_gets_wrong_is_named():
     _, result, _ = in_circle(classifier, granularity="channel")
     assert len(Parsed(result.to_bytes()).one("FULLY_CONNECTED").inputs[1].scales) == 5
     (warning,) = (each for each in result.report.warnings if "onert" in each)
-    assert "FULLY_CONNECTED with a scale for each channel, HARD_SWISH" in warning
+    assert "HARD_SWISH, RELU6, per-channel FULLY_CONNECTED" in warning
 
 
 def test_int16_quantizes_every_operator():

@@ -135,7 +135,7 @@ def test_two_pins_on_tied_tensors_get_a_conversion_between_them():
         ({"name": "wave", "type": "int8"}, {}, r"int8 at SIN 'wave', but it has no int8 kernel"),
         ({"name": "wave", "type": "w8"}, {}, "no float weights"),
         ({"name": "first", "type": "w8"}, {"target": "micro"}, "micro runs only int8, int16x8"),
-        ({"name": "first", "granularity": "channel"}, {"target": "nnapi-30"}, "must have one scale"),
+        ({"name": "first", "granularity": "channel"}, {"target": "nnapi-30"}, "must be per-tensor"),
         ({"name": "first", "type": "w4", "block_size": 96}, {}, "rows of 64"),
         ({"name": "first", "type": "w8", "block_size": 32}, {}, "only w4 weights come in blocks"),
         ({"name": "squashed", "scale": 0.1}, {}, r"must have others.*fixed"),

@@ -46,7 +46,7 @@ FAULTS = [
     ("CONV_2D", 0, change(scale=[np.inf]), "not finite and positive"),
     ("CONV_2D", 0, change(zeroPoint=[200]), "zero point outside int8"),
     ("CONV_2D", 0, change(scale=None), "has no scale"),
-    ("CONV_2D", 0, change(scale=[1.0] * 4, zeroPoint=[0] * 4, quantizedDimension=3), "must have one scale"),
+    ("CONV_2D", 0, change(scale=[1.0] * 4, zeroPoint=[0] * 4, quantizedDimension=3), "must be per-tensor"),
     ("CONV_2D", -1, change(type=fb.TensorType.FLOAT32), "mix the types"),
     ("CONV_2D", 1, change(zeroPoint=[1] * 4), "zero point of 0"),
     ("CONV_2D", 1, change(quantizedDimension=3), "must be on axis 0"),

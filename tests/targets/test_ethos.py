@@ -8,7 +8,7 @@ import pytest
 import quantizer
 from quantizer._api.simulation import simulate
 from quantizer._formats import read_model
-from quantizer._targets import breach_of, load_target
+from quantizer._targets import load_target, violation_of
 from tests.support.ethos_cases import CASES, fails_in_vela
 from tests.support.judges import SHARED, needs_shared
 from tests.support.mobile_nets import mobile_net
@@ -90,4 +90,4 @@ def test_a_zero_point_beyond_every_type_is_a_broken_rule():
     single = Single()
     weights = single.net.const(np.ones((8, 16)), "int8", q=(0.01, 2**40))
     content = single.build(single.op("FULLY_CONNECTED", single.x(1, 16), weights, None, shape=(1, 8)))
-    assert breach_of(load_target("ethos-u55"), *read_model(content).nodes()).rule == "operands"
+    assert violation_of(load_target("ethos-u55"), *read_model(content).nodes()).rule == "operands"

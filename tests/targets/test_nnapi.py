@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantizer._formats import read_model
-from quantizer._targets import Rules, breach_of, load_target
+from quantizer._targets import Rules, load_target, violation_of
 from tests.support.net import RELU, VALID
 from tests.support.single import Single
 
@@ -271,13 +271,13 @@ def node_of(dtype, make):
 )
 def test_a_rule_holds_up_to_its_level(first, rule, dtype, make):
     node = node_of(dtype, make)
-    breaches = {level: breach_of(load_target(f"nnapi-{level}"), node) for level in LEVELS}
-    assert [level for level in LEVELS if not breaches[level]] == [
+    violations = {level: violation_of(load_target(f"nnapi-{level}"), node) for level in LEVELS}
+    assert [level for level in LEVELS if not violations[level]] == [
         level for level in LEVELS if level >= first
     ], node
     if rule:
-        breach = breaches[min(first - 1, LEVELS[-1])]
-        assert (breach.rule, bool(breach.problem), bool(breach.remedy)) == (rule, True, True)
+        violation = violations[min(first - 1, LEVELS[-1])]
+        assert (violation.rule, bool(violation.problem), bool(violation.remedy)) == (rule, True, True)
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -6,59 +6,59 @@ from quantizer._graph import Node, Tensor
 from quantizer._ops.integer import Activation
 from quantizer._passes.editing import is_plain_float
 from quantizer._passes.legalization import has_inverse, is_square
-from quantizer._passes.targeting.draft import Draft, Rewrite, require
+from quantizer._passes.targeting.builder import Rewrite, RewriteBuilder, require
 
 _GELU_REACH = 4.0  # Beyond it, GELU is its input or 0 to within 1e-4.
 
 
-def _square(draft: Draft, node: Node) -> None:
+def _square(builder: RewriteBuilder, node: Node) -> None:
     """SQUARE(x),  POW(x, 2)    =>    MUL(x, x)"""
     require(is_square(node))
-    draft.end("MUL", node.input(0), node.input(0))
+    builder.end("MUL", node.input(0), node.input(0))
 
 
-def _squared_difference(draft: Draft, node: Node) -> None:
+def _squared_difference(builder: RewriteBuilder, node: Node) -> None:
     """SQUARED_DIFFERENCE(a, b)    =>    d = SUB(a, b);  MUL(d, d)"""
-    difference = draft.add("SUB", *node.inputs, like=node.output)
-    draft.end("MUL", difference, difference)
+    difference = builder.add("SUB", *node.inputs, like=node.output)
+    builder.end("MUL", difference, difference)
 
 
-def _negation(draft: Draft, node: Node) -> None:
+def _negation(builder: RewriteBuilder, node: Node) -> None:
     """NEG(x)    =>    MUL(x, -1)"""
-    draft.end("MUL", node.input(0), draft.floats([-1]))
+    builder.end("MUL", node.input(0), builder.floats([-1]))
 
 
-def _subtraction(draft: Draft, node: Node) -> None:
+def _subtraction(builder: RewriteBuilder, node: Node) -> None:
     """SUB(x, c)    =>    ADD(x, -c)"""
     require(is_plain_float(node.input(1)))
-    draft.end("ADD", node.input(0), draft.floats(-node.input(1).value), **node.options)
+    builder.end("ADD", node.input(0), builder.floats(-node.input(1).value), **node.options)
 
 
-def _division(draft: Draft, node: Node) -> None:
+def _division(builder: RewriteBuilder, node: Node) -> None:
     """DIV(x, c)    =>    MUL(x, 1 / c)"""
     require(has_inverse(node.input(1)))
-    draft.end("MUL", node.input(0), draft.floats(1 / node.input(1).value), **node.options)
+    builder.end("MUL", node.input(0), builder.floats(1 / node.input(1).value), **node.options)
 
 
-def _clamp(draft: Draft, node: Node) -> None:
+def _clamp(builder: RewriteBuilder, node: Node) -> None:
     """RELU_0_TO_1(x),  RELU_N1_TO_1(x)    =>    MINIMUM(MAXIMUM(x, low), 1)"""
-    low = draft.floats([0 if node.op == "RELU_0_TO_1" else -1])
-    draft.end("MINIMUM", draft.add("MAXIMUM", node.input(0), low, like=node.output), draft.floats([1]))
+    low = builder.floats([0 if node.op == "RELU_0_TO_1" else -1])
+    builder.end("MINIMUM", builder.add("MAXIMUM", node.input(0), low, like=node.output), builder.floats([1]))
 
 
-def _leaky_relu(draft: Draft, node: Node) -> None:
+def _leaky_relu(builder: RewriteBuilder, node: Node) -> None:
     """LEAKY_RELU(x)    =>    PRELU(x, [alpha, ...])"""
-    draft.end("PRELU", node.input(0), draft.floats([node.options.get("alpha", 0.0)]))
+    builder.end("PRELU", node.input(0), builder.floats([node.options.get("alpha", 0.0)]))
 
 
-def _hard_swish(draft: Draft, node: Node) -> None:
+def _hard_swish(builder: RewriteBuilder, node: Node) -> None:
     """HARD_SWISH(x)    =>    MUL(x, MUL(ADD(x, 3, relu6), 1 / 6))"""
     x = node.input(0)
-    gate = draft.add("ADD", x, draft.floats([3]), like=x, fused_activation_function=Activation.RELU6)
-    draft.end("MUL", x, draft.add("MUL", gate, draft.floats([1 / 6]), like=x))
+    gate = builder.add("ADD", x, builder.floats([3]), like=x, fused_activation_function=Activation.RELU6)
+    builder.end("MUL", x, builder.add("MUL", gate, builder.floats([1 / 6]), like=x))
 
 
-def _gelu(draft: Draft, node: Node) -> None:
+def _gelu(builder: RewriteBuilder, node: Node) -> None:
     """Its tanh form, which is within 0.0005 of the exact one. The clamp keeps the cube's range small.
 
     GELU(x)    =>    c = clamp(x);  MUL(x, LOGISTIC(c * (a + b * c * c)))
@@ -66,17 +66,17 @@ def _gelu(draft: Draft, node: Node) -> None:
     x, linear = node.input(0), 2 * math.sqrt(2 / math.pi)
 
     def step(op: str, left: Tensor, right: Tensor | float) -> Tensor:
-        return draft.add(op, left, right if isinstance(right, Tensor) else draft.floats([right]), like=x)
+        return builder.add(op, left, right if isinstance(right, Tensor) else builder.floats([right]), like=x)
 
     clamped = step("MINIMUM", step("MAXIMUM", x, -_GELU_REACH), _GELU_REACH)
     slope = step("ADD", step("MUL", step("MUL", clamped, clamped), 0.044715 * linear), linear)
-    draft.end("MUL", x, draft.add("LOGISTIC", step("MUL", clamped, slope), like=x))
+    builder.end("MUL", x, builder.add("LOGISTIC", step("MUL", clamped, slope), like=x))
 
 
-def _other_select(draft: Draft, node: Node) -> None:
+def _other_select(builder: RewriteBuilder, node: Node) -> None:
     """SELECT    <=>    SELECT_V2, where nothing is broadcast"""
-    require(len({draft.dimensions(tensor) for tensor in node.present_inputs}) == 1)
-    draft.end("SELECT_V2" if node.op == "SELECT" else "SELECT", *node.inputs)
+    require(len({builder.dimensions(tensor) for tensor in node.present_inputs}) == 1)
+    builder.end("SELECT_V2" if node.op == "SELECT" else "SELECT", *node.inputs)
 
 
 REWRITES: dict[str, list[Rewrite]] = {

@@ -12,9 +12,9 @@ from quantizer._passes.editing import replace_node
 from quantizer._passes.fake_quantization import retype_conversions
 from quantizer._passes.shapes import KnownShapes
 from quantizer._passes.targeting import arithmetic, layers, movement
-from quantizer._passes.targeting.draft import Draft, NotApplicableError
+from quantizer._passes.targeting.builder import NotApplicableError, RewriteBuilder
 from quantizer._passes.targeting.merging import merge_blocks
-from quantizer._targets import Target, host_breach, obstacle_to
+from quantizer._targets import Target, host_violation, obstacle_to
 
 REWRITES = arithmetic.REWRITES | layers.REWRITES | movement.REWRITES
 _BLOCKS = ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
@@ -41,7 +41,7 @@ def _expand_weights(graph: Graph, target: Target) -> bool:
         if node.op != "DEQUANTIZE" or node.output in graph.outputs:
             continue
         source = node.input(0)
-        if source.is_constant and not source.scale_tensors and host_breach(target, node):
+        if source.is_constant and not source.scale_tensors and host_violation(target, node):
             values = source.params.dequantize(source.value) if source.is_quantized else source.value
             graph.remove(node)
             node.output.buffer, changed = Buffer.of(values, node.output.dtype), True
@@ -56,13 +56,13 @@ def _rewrite(graph: Graph, target: Target, dtype: DType) -> bool:
     for node in graph.nodes:
         if node.op not in REWRITES or not node.outputs or node.output.dtype is not DType.FLOAT32:
             continue
-        drafts = list(_drafts(node, known)) if obstacle_to(target, node, dtype) else []
+        rewrites = list(_rewrites_of(node, known)) if obstacle_to(target, node, dtype) else []
         # Float is the second best: it stays on the accelerator, or at least runs.
         types = [dtype, *[DType.FLOAT32] * bool(obstacle_to(target, node, DType.FLOAT32))]
         taken = (
             nodes
             for each in types
-            for nodes in drafts
+            for nodes in rewrites
             if not any(obstacle_to(target, n, each) for n in nodes)
         )
         if nodes := next(taken, None):
@@ -71,8 +71,8 @@ def _rewrite(graph: Graph, target: Target, dtype: DType) -> bool:
     return changed
 
 
-def _drafts(node: Node, known: KnownShapes) -> Iterator[list[Node]]:
+def _rewrites_of(node: Node, known: KnownShapes) -> Iterator[list[Node]]:
     for rewrite in REWRITES[node.op]:
         with suppress(NotApplicableError, *_IMPOSSIBLE_SHAPES):
-            rewrite(draft := Draft(node, known.dimensions), node)
-            yield draft.nodes
+            rewrite(builder := RewriteBuilder(node, known.dimensions), node)
+            yield builder.nodes

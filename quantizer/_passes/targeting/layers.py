@@ -9,7 +9,7 @@ from quantizer._numerics import Shape
 from quantizer._ops.integer import fused_activation
 from quantizer._ops.window import VALID_PADDING, Window
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.targeting.draft import Draft, Rewrite, require
+from quantizer._passes.targeting.builder import Rewrite, RewriteBuilder, require
 from quantizer._targets import operands as of
 
 
@@ -17,9 +17,9 @@ def merged(sizes: Shape) -> int:
     return -1 if -1 in sizes else math.prod(sizes)
 
 
-def _explicit_padding(draft: Draft, node: Node) -> None:
+def _explicit_padding(builder: RewriteBuilder, node: Node) -> None:
     """CONV_2D(x, same)    =>    CONV_2D(PAD(x), valid)"""
-    batch, _, _, depth = dimensions = draft.dimensions(node.input(0))
+    batch, _, _, depth = dimensions = builder.dimensions(node.input(0))
     window = Window.of(node, dimensions, of.window_of(node))
     sweeps = window.rows, window.columns
     amounts = [
@@ -28,11 +28,11 @@ def _explicit_padding(draft: Draft, node: Node) -> None:
         (0, 0),
     ]
     shape = batch, window.rows.padded_size, window.columns.padded_size, depth
-    padded = draft.add("PAD", node.input(0), draft.integers(amounts), like=shape)
-    draft.end(node.op, padded, *node.inputs[1:], **node.options | {"padding": VALID_PADDING})
+    padded = builder.add("PAD", node.input(0), builder.integers(amounts), like=shape)
+    builder.end(node.op, padded, *node.inputs[1:], **node.options | {"padding": VALID_PADDING})
 
 
-def _spread_filter(draft: Draft, node: Node) -> None:
+def _spread_filter(builder: RewriteBuilder, node: Node) -> None:
     """CONV_2D(x, [a b], dilation 2)    =>    CONV_2D(x, [a 0 b])"""
     weights, (down, across) = node.input(1), of.dilations_of(node)
     require(is_plain_float(weights) and down * across > 1)
@@ -40,90 +40,92 @@ def _spread_filter(draft: Draft, node: Node) -> None:
     spread = np.zeros((first, (height - 1) * down + 1, (width - 1) * across + 1, last), np.float32)
     spread[:, ::down, ::across] = weights.value
     options = node.options | {"dilation_h_factor": 1, "dilation_w_factor": 1}
-    draft.end(node.op, node.input(0), draft.floats(spread), *node.inputs[2:], **options)
+    builder.end(node.op, node.input(0), builder.floats(spread), *node.inputs[2:], **options)
 
 
-def _flat_dense(draft: Draft, node: Node) -> None:
+def _flat_dense(builder: RewriteBuilder, node: Node) -> None:
     """FULLY_CONNECTED(x, w, keep_num_dims)    =>    RESHAPE(FULLY_CONNECTED(x, w, bias))"""
-    *outer, channels = draft.dimensions(node.output, None)
-    operands = *node.inputs[:2], node.optional_input(2) or draft.floats(np.zeros(node.input(1).shape[0]))
+    *outer, channels = builder.dimensions(node.output, None)
+    operands = *node.inputs[:2], node.optional_input(2) or builder.floats(np.zeros(node.input(1).shape[0]))
     options = node.options | {"keep_num_dims": False}
     if len(outer) == 1:
-        draft.end(node.op, *operands, **options)
+        builder.end(node.op, *operands, **options)
     else:
-        draft.end_reshaped(draft.add(node.op, *operands, like=(merged(tuple(outer)), channels), **options))
+        builder.end_reshaped(
+            builder.add(node.op, *operands, like=(merged(tuple(outer)), channels), **options)
+        )
 
 
-def _matmul_as_dense(draft: Draft, node: Node) -> None:
+def _matmul_as_dense(builder: RewriteBuilder, node: Node) -> None:
     """BATCH_MATMUL(x, constant)    =>    RESHAPE(FULLY_CONNECTED(x, constant', zeros))"""
     right = node.input(1)
     require(is_plain_float(right) and math.prod(right.shape[:-2]) == 1 and not node.options.get("adj_x"))
     matrix = right.value.reshape(right.shape[-2:])
     weights = matrix if node.options.get("adj_y") else matrix.T
-    rows = merged(draft.dimensions(node.output, None)[:-1])
-    operands = node.input(0), draft.floats(weights), draft.floats(np.zeros(len(weights)))
-    draft.end_reshaped(draft.add("FULLY_CONNECTED", *operands, like=(rows, len(weights))))
+    rows = merged(builder.dimensions(node.output, None)[:-1])
+    operands = node.input(0), builder.floats(weights), builder.floats(np.zeros(len(weights)))
+    builder.end_reshaped(builder.add("FULLY_CONNECTED", *operands, like=(rows, len(weights))))
 
 
-def _separate_activation(draft: Draft, node: Node) -> None:
+def _separate_activation(builder: RewriteBuilder, node: Node) -> None:
     """POOL(x, relu)    =>    RELU(POOL(x))"""
     clamp = fused_activation(node)
     require(clamp and node.options.get("fused_activation_function"))
     options = node.options | {"fused_activation_function": 0}
-    draft.end(clamp.name if clamp else "", draft.add(node.op, *node.inputs, like=node.output, **options))
+    builder.end(clamp.name if clamp else "", builder.add(node.op, *node.inputs, like=node.output, **options))
 
 
-def _pool_in_steps(draft: Draft, node: Node, op: str, windows: list[tuple[int, int]]) -> None:
+def _pool_in_steps(builder: RewriteBuilder, node: Node, op: str, windows: list[tuple[int, int]]) -> None:
     pooled = node.input(0)
     for height, width in windows:
         batch, rows, columns, depth = pooled.dimensions
         options = {"filter_height": height, "filter_width": width, "stride_h": 1, "stride_w": 1}
         shape = batch, rows - height + 1, columns - width + 1, depth
-        pooled = draft.add(op, pooled, like=shape, padding=VALID_PADDING, **options)
-    draft.end_reshaped(pooled)
+        pooled = builder.add(op, pooled, like=shape, padding=VALID_PADDING, **options)
+    builder.end_reshaped(pooled)
 
 
-def _whole_plane(draft: Draft, node: Node) -> tuple[int, int]:
+def _whole_plane(builder: RewriteBuilder, node: Node) -> tuple[int, int]:
     """The height and width of an input that the node takes the mean of."""
-    dimensions = draft.dimensions(node.input(0))
+    dimensions = builder.dimensions(node.input(0))
     require(len(dimensions) == 4 and not node.options.get("fused_activation_function"))
     plane = dimensions[1], dimensions[2]
     if node.op == "MEAN":
         require(of.reduced_axes(node) == [1, 2])
     else:
-        require(of.window_of(node) == plane and draft.dimensions(node.output)[1:3] == (1, 1))
+        require(of.window_of(node) == plane and builder.dimensions(node.output)[1:3] == (1, 1))
     return plane
 
 
-def _mean_as_pool(draft: Draft, node: Node) -> None:
+def _mean_as_pool(builder: RewriteBuilder, node: Node) -> None:
     """MEAN(x, [1, 2])    =>    RESHAPE(AVERAGE_POOL_2D(x, H x W))"""
-    _pool_in_steps(draft, node, "AVERAGE_POOL_2D", [_whole_plane(draft, node)])
+    _pool_in_steps(builder, node, "AVERAGE_POOL_2D", [_whole_plane(builder, node)])
 
 
-def _mean_as_two_pools(draft: Draft, node: Node) -> None:
+def _mean_as_two_pools(builder: RewriteBuilder, node: Node) -> None:
     """MEAN(x, [1, 2])    =>    RESHAPE(AVERAGE_POOL_2D(AVERAGE_POOL_2D(x, 1 x W), H x 1))"""
-    height, width = _whole_plane(draft, node)
-    _pool_in_steps(draft, node, "AVERAGE_POOL_2D", [(1, width), (height, 1)])
+    height, width = _whole_plane(builder, node)
+    _pool_in_steps(builder, node, "AVERAGE_POOL_2D", [(1, width), (height, 1)])
 
 
-def _reduce_one_axis(draft: Draft, node: Node) -> None:
+def _reduce_one_axis(builder: RewriteBuilder, node: Node) -> None:
     """MEAN(x [a, b, c, d], [2, 3])    =>    RESHAPE(MEAN(RESHAPE(x, [1, a * b, c * d, 1]), [2]))"""
-    dimensions, axes = draft.dimensions(node.input(0)), of.reduced_axes(node)
+    dimensions, axes = builder.dimensions(node.input(0)), of.reduced_axes(node)
     require(axes and axes == list(range(axes[0], axes[-1] + 1)))
     parts = dimensions[: axes[0]], dimensions[axes[0] : axes[-1] + 1], dimensions[axes[-1] + 1 :]
     outer, count, inner = map(merged, parts)
-    source = draft.reshaped(node.input(0), (1, outer, count, inner))
-    draft.end_reshaped(
-        draft.add(node.op, source, draft.integers([2]), like=(1, outer, 1, inner), keep_dims=True)
+    source = builder.reshaped(node.input(0), (1, outer, count, inner))
+    builder.end_reshaped(
+        builder.add(node.op, source, builder.integers([2]), like=(1, outer, 1, inner), keep_dims=True)
     )
 
 
-def _softmax_of_rows(draft: Draft, node: Node) -> None:
+def _softmax_of_rows(builder: RewriteBuilder, node: Node) -> None:
     """SOFTMAX(x [a, b, c])    =>    RESHAPE(SOFTMAX(RESHAPE(x, [a * b, c])))"""
-    dimensions = draft.dimensions(node.input(0))
+    dimensions = builder.dimensions(node.input(0))
     require(dimensions)
-    rows = draft.reshaped(node.input(0), (merged(dimensions[:-1]), dimensions[-1]))
-    draft.end_reshaped(draft.add(node.op, rows, like=rows, **node.options))
+    rows = builder.reshaped(node.input(0), (merged(dimensions[:-1]), dimensions[-1]))
+    builder.end_reshaped(builder.add(node.op, rows, like=rows, **node.options))
 
 
 REWRITES: dict[str, list[Rewrite]] = {

@@ -11,7 +11,7 @@ from quantizer._ops.window import SAME_PADDING, VALID_PADDING
 from quantizer._passes.dequantization import is_pure
 from quantizer._passes.editing import integer_constant, private_producer, replace_node, same_encoding
 from quantizer._passes.targeting.shapes import sized_while_running
-from quantizer._targets import Target, breach_of
+from quantizer._targets import Target, violation_of
 from quantizer._targets import operands as of
 
 Heirs = dict[Node, Node]
@@ -22,7 +22,7 @@ def merge_as_compiler(graph: Graph, target: Target) -> Heirs:
     merges = {"blocked_convolutions": merge_blocks, "reshape_sizes": _drop_computed_sizes}
     heirs: Heirs = {}
     for name in target.compiler_merges:
-        heirs |= merges[name](graph, lambda node: not breach_of(target, node))
+        heirs |= merges[name](graph, lambda node: not violation_of(target, node))
     return heirs
 
 

@@ -16,7 +16,7 @@ from quantizer._runtime.constants import expands_constant
 from quantizer._runtime.executor import Executor
 from quantizer._runtime.litert import LiteRTBackend, model_of
 from quantizer._runtime.partition import Backend, Placement, Region, Step, region_of
-from quantizer._targets import Breach, Target, breach_of, host_breach
+from quantizer._targets import Target, TargetViolation, host_violation, violation_of
 from quantizer._text import counted
 
 ACCELERATOR = "accelerator"
@@ -24,11 +24,11 @@ ACCELERATOR = "accelerator"
 
 @dataclass(frozen=True)
 class Assignment:
-    """Of one graph. An operator that only expands weights is in no partition, and may have no breach."""
+    """Of one graph. An operator that only expands weights is in no partition, and may have no violation."""
 
     stages: dict[Node, int]  # Sorted by these, the nodes can still run, and each partition's are in a row.
     partitions: list[list[Node]]
-    breaches: dict[Node, Breach]
+    violations: dict[Node, TargetViolation]
 
 
 def assign(graph: Graph, device: Device) -> Assignment:
@@ -36,40 +36,46 @@ def assign(graph: Graph, device: Device) -> Assignment:
     target, nodes = device.capabilities, graph.nodes
     if not target.is_accelerator:
         return Assignment(
-            dict.fromkeys(nodes, 0), [], {n: breach for n in nodes if (breach := breach_of(target, n))}
+            dict.fromkeys(nodes, 0),
+            [],
+            {n: violation for n in nodes if (violation := violation_of(target, n))},
         )
     if not target.partitions.dynamic_graphs and (culprits := sized_while_running(graph)):
         problem = f"the size of the result of {culprits[0]} is only known while running"
-        breach = Breach("partitions.dynamic_graphs", problem, "give that operator a constant shape")
-        return Assignment(dict.fromkeys(nodes, 0), [], dict.fromkeys(nodes, breach))
+        violation = TargetViolation(
+            "partitions.dynamic_graphs", problem, "give that operator a constant shape"
+        )
+        return Assignment(dict.fromkeys(nodes, 0), [], dict.fromkeys(nodes, violation))
 
-    breaches = {node: breach for node in nodes if (breach := _ask(device, graph, node))}
-    stages = _stages(nodes, lambda node: node not in breaches and not expands_constant(node))
+    violations = {node: violation for node in nodes if (violation := _ask(device, graph, node))}
+    stages = _stages(nodes, lambda node: node not in violations and not expands_constant(node))
     in_order = sorted(nodes, key=stages.__getitem__)
     partitions = [list(run) for stage, run in groupby(in_order, stages.__getitem__) if stage % 2]
     kept, dropped = _within_limit(partitions, target)
     for partition in dropped:
-        breaches |= dict.fromkeys(partition, _too_many(target, len(partitions)))
-    return Assignment(stages, kept, breaches)
+        violations |= dict.fromkeys(partition, _too_many(target, len(partitions)))
+    return Assignment(stages, kept, violations)
 
 
-def _ask(device: Device, graph: Graph, node: Node) -> Breach | None:
+def _ask(device: Device, graph: Graph, node: Node) -> TargetViolation | None:
     """The delegate's own checks, of what a driver's model cannot express, and then the driver's answer."""
     target = device.capabilities
     if expands_constant(node):
         is_folded = node.op == "DENSIFY" or node.input(0).dtype is DType.FLOAT16
-        return None if is_folded and "fp16" in target.schemes else breach_of(target, node)
+        return None if is_folded and "fp16" in target.schemes else violation_of(target, node)
     if target.rules(node.op) is None:
-        return breach_of(target, node)
+        return violation_of(target, node)
     if _has_effects(node) or any(
         tensor.scale_tensors or tensor.is_external for tensor in node.present_inputs
     ):
         problem = "it has control flow, variables, or weights that are blockwise or in another file"
-        return Breach("operators", problem, "export the model without them")
+        return TargetViolation("operators", problem, "export the model without them")
     try:
         return device.supported_operations(lower(region_of(graph, [node])))[0]
     except DriverError as error:
-        return Breach("operands", f"the driver refuses it: {error}", "quantize the float model again")
+        return TargetViolation(
+            "operands", f"the driver refuses it: {error}", "quantize the float model again"
+        )
 
 
 def _has_effects(node: Node) -> bool:
@@ -105,10 +111,10 @@ def _within_limit(partitions: list[list[Node]], target: Target) -> tuple[list[li
     return sorted(ranked[: int(limit)], key=partitions.index), ranked[int(limit) :]
 
 
-def _too_many(target: Target, count: int) -> Breach:
+def _too_many(target: Target, count: int) -> TargetViolation:
     limit = counted(int(target.partitions.limit or 0), "partition")
     problem = f"{target.name} takes only the {target.partitions.keep} {limit} of {count}"
-    return Breach("partitions.limit", problem, "mend the operators that split the model")
+    return TargetViolation("partitions.limit", problem, "mend the operators that split the model")
 
 
 class Delegation:
@@ -128,9 +134,9 @@ class Delegation:
             merge_as_compiler(graph, device.capabilities)
             assignment = assign(graph, device)
             self._supported.update(node for partition in assignment.partitions for node in partition)
-            for node, breach in assignment.breaches.items():
-                is_stranded = host_breach(device.capabilities, node)
-                self._reasons[node] = breach.problem + " (the real target cannot run it at all)" * bool(
+            for node, violation in assignment.violations.items():
+                is_stranded = host_violation(device.capabilities, node)
+                self._reasons[node] = violation.problem + " (the real target cannot run it at all)" * bool(
                     is_stranded
                 )
             # The executor takes neighbours on one backend as a region.

@@ -12,7 +12,7 @@ from quantizer._numerics import Array
 from quantizer._runtime.accelerator.model import DriverModel
 from quantizer._runtime.accelerator.results import DriverError, ResultCode, require
 from quantizer._runtime.partition import Step
-from quantizer._targets import Breach, Target, breach_of
+from quantizer._targets import Target, TargetViolation, violation_of
 
 _BAD_DATA, _BAD_STATE = ResultCode.BAD_DATA, ResultCode.BAD_STATE
 
@@ -23,10 +23,10 @@ class Device:
     def __init__(self, target: Target) -> None:
         self.capabilities = target
 
-    def supported_operations(self, model: DriverModel) -> list[Breach | None]:
+    def supported_operations(self, model: DriverModel) -> list[TargetViolation | None]:
         """For each operation, None if the device runs it."""
         require(model.is_finished, _BAD_STATE, "the model is not finished")
-        return [breach_of(self.capabilities, node) for node in model.as_graph().nodes]
+        return [violation_of(self.capabilities, node) for node in model.as_graph().nodes]
 
 
 class Compilation:
@@ -42,8 +42,8 @@ class Compilation:
     def finish(self) -> None:
         require(not self._is_finished, _BAD_STATE, "the compilation is finished")
         self._is_finished = True  # As in NNAPI, one that failed cannot be tried again.
-        breach = next(filter(None, self.device.supported_operations(self.model)), None)
-        require(not breach, _BAD_DATA, f"the device does not run every operation: {breach}")
+        violation = next(filter(None, self.device.supported_operations(self.model)), None)
+        require(not violation, _BAD_DATA, f"the device does not run every operation: {violation}")
         graph = self.model.as_graph()
         for node, operation in zip(graph.nodes, self.model.operations, strict=True):
             node.rounding = operation.rounding or self.device.capabilities.rounding

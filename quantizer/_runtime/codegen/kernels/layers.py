@@ -10,7 +10,7 @@ from quantizer._numerics import Array, DType, QParams
 from quantizer._numerics.dtypes import pack_bits
 from quantizer._ops import definition_of
 from quantizer._ops.integer import fused_activation
-from quantizer._ops.weighted import Layer, Rescaling
+from quantizer._ops.weighted import IntegerOperands, Rescaling
 from quantizer._runtime.codegen.ir import F16, F32, I16, I32, I64, Emitter, Index, Pointer, Value
 from quantizer._runtime.codegen.ir.values import join, repeatable
 from quantizer._runtime.codegen.kernels.products import Product
@@ -109,7 +109,7 @@ class LayerConstants:
                 emit, node, offsets, None if stored.scales is None else stored.scales[slots]
             )
         else:
-            layer = Layer.of(node, roles, len(node.input(roles.position).shape))
+            layer = IntegerOperands.of(node, roles, len(node.input(roles.position).shape))
             self._stored = StoredWeights(layer.weights, DType.INT8)
             offsets = layer.bias.astype(np.int64)
             if product.zero:

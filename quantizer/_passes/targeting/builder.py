@@ -17,7 +17,7 @@ class NotApplicableError(Exception):
     """A rewrite does not fit this node."""
 
 
-class Draft:
+class RewriteBuilder:
     def __init__(self, node: Node, dimensions: Callable[[Tensor], Shape | None]) -> None:
         self.node = node
         self.nodes: list[Node] = []
@@ -77,4 +77,4 @@ def require(holds: object) -> None:
         raise NotApplicableError
 
 
-Rewrite = Callable[[Draft, Node], None]
+Rewrite = Callable[[RewriteBuilder, Node], None]
