@@ -17,7 +17,7 @@ from unittest.mock import patch
 import numpy as np
 
 import quantizer
-from quantizer._api import tuning
+from quantizer._pipeline import tuning
 
 # The custom operator of one and the normalizations of the other need float.
 WITH_FALLBACK = ("selfie_segmentation", "dinov2_small_cifar10")

@@ -54,7 +54,7 @@ def through_readers(count, first_seed):
     for seed, _, content in itertools.islice(damaged_files(first_seed), count):
         start, outcome = time.process_time(), "refused"
         try:
-            graphs = quantizer.load(content)._graphs
+            graphs = quantizer.load(content)._file.module
             outcome = "loaded"
             write_model(graphs, ("tflite", "circle")[seed % 2])
         except quantizer.ModelError:
@@ -82,7 +82,7 @@ def through_commands(count, first_seed):
         for turn, (seed, intact, content) in enumerate(files):
             paths["model"].write_bytes(content)
             paths["intact"].write_bytes(intact)
-            ports = entry_points(quantizer.load(intact)._graphs)[0].inputs
+            ports = entry_points(quantizer.load(intact)._file.module)[0].inputs
             ones = {port.name: np.ones((2, *port.tensor.shape), port.tensor.dtype.numpy) for port in ports}
             np.savez(paths["data.npz"], **ones)
             if turn == 0:

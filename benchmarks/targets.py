@@ -15,7 +15,8 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import quantizer
-from quantizer._api.simulation import simulate
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.simulate import simulate
 from quantizer._text import table
 from tests.support.ethos_cases import CASES
 from tests.support.mobile_nets import mobile_net
@@ -43,7 +44,7 @@ def own_results(corpus: Path) -> Models:
     """Cycles do not depend on the ranges, so noise will do for calibration."""
     for name, scheme in [*((name, "int8") for name in OWN), *((name, "int16x8") for name in OWN_INT16)]:
         model = quantizer.load(corpus / "models" / f"{name}.tflite")
-        (source,) = model._graphs.graphs[0].inputs
+        (source,) = model._file.module.graphs[0].inputs
         samples = np.random.default_rng(0).random((4, *source.shape[1:]), np.float32)
         target = "litert" if name == "selfie_segmentation" else "ethos-u55"  # It has a custom operator.
         options = {"target": target, "scheme": scheme, "fallback": "float", "effort": "fast"}
@@ -70,7 +71,7 @@ def compare_cycles(models: Models) -> None:
     for name, content in models:
         cells, agrees = [], True
         for target in CONFIGURATIONS:
-            judged, ours = compile_with_vela(content, target), simulate(content, target)
+            judged, ours = compile_with_vela(content, target), simulate(ModelFile(content), target)
             errors[target].append(100 * (ours.cycles / judged.cycles - 1))
             cells += [f"{judged.cycles:,.0f}", f"{errors[target][-1]:+.1f}%"]
             agrees &= {each.output for each in ours.fallbacks} == judged.on_cpu
@@ -86,7 +87,7 @@ def compare_limits() -> None:
     counts = dict.fromkeys(("both on the NPU", "both on the CPU", "differ", "Vela fails"), 0)
     for name, (dtype, make) in CASES.items():
         content = (single := Single(dtype)).build(make(single))
-        falls_back = bool(simulate(content, "ethos-u55").fallbacks)
+        falls_back = bool(simulate(ModelFile(content), "ethos-u55").fallbacks)
         try:
             agrees = falls_back == bool(compile_with_vela(content).on_cpu)
             outcome = f"both on the {'CPU' if falls_back else 'NPU'}" if agrees else "differ"

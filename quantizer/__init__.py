@@ -14,8 +14,7 @@ if _TYPE_CHECKING:
     from quantizer._api.quantization import quantize
     from quantizer._api.result import Result
     from quantizer._api.runtime import Runtime
-    from quantizer._api.saved import Statistics
-    from quantizer._api.statistics import calibrate
+    from quantizer._api.statistics import Statistics, calibrate
     from quantizer._reporting.comparison import Comparison
     from quantizer._reporting.report import Report
 
@@ -46,7 +45,7 @@ _HOMES = {
     "Result": "_api.result",
     "quantize": "_api.quantization",
     "Runtime": "_api.runtime",
-    "Statistics": "_api.saved",
+    "Statistics": "_api.statistics",
     "calibrate": "_api.statistics",
     "Report": "_reporting.report",
 }

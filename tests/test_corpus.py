@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api.optimization import optimize_model
 from quantizer._formats import read_model
+from quantizer._pipeline.optimize import optimize_model
 from quantizer._planning import verify
 from tests.support.judges import REFERENCE, SHARED, XNNPACK, LiteRT, Parsed, needs_shared, sqnr
 from tests.support.structure import structure
@@ -73,7 +73,7 @@ def test_a_real_model_quantizes_without_a_float_layer(path):
 @each_file("models/*.tflite")
 def test_optimizing_keeps_outputs_and_size(path):
     content, inputs = path.read_bytes(), random_inputs(path)
-    result = optimize_model(quantizer.load(path)).to_bytes()
+    result = optimize_model(quantizer.load(path)._file).content[:]
     assert len(result) < 1.03 * len(content)
     for expected, actual in zip(
         *(LiteRT(each, XNNPACK).raw(inputs) for each in (content, result)), strict=True

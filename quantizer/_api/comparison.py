@@ -1,41 +1,22 @@
 """Comparing quantized models with their float model."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import closing
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from quantizer._api.data import open_samples, with_progress
-from quantizer._api.model import Model, ModelSource, load
-from quantizer._api.normalization import recorded_in
-from quantizer._api.running_models import open_runners, run_models
-from quantizer._api.settings import profile_files
-from quantizer._api.workers import Workers
-from quantizer._data import Column, Columns, DataOptions, Preprocess, Sample
+from quantizer._api.model import ModelSource, open_model
+from quantizer._data import Column, Columns, DataOptions, Preprocess
 from quantizer._errors import OptionError
-from quantizer._evaluation import Runner, SampleKeeper
-from quantizer._evaluation.accuracy import AccuracyTally
-from quantizer._evaluation.advice import advise
-from quantizer._evaluation.judge import Judge
-from quantizer._evaluation.layers import analyse_layers
-from quantizer._evaluation.preprocessing import check_float_model
-from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
-from quantizer._files import StrPath, check_destination, write_atomically
-from quantizer._graph import entry_points
-from quantizer._numerics import Array
-from quantizer._passes import mark_dequantization
-from quantizer._planning import verify
+from quantizer._files import StrPath
+from quantizer._parallel.workers import Workers
+from quantizer._pipeline import compare as pipeline
+from quantizer._pipeline.compare import ComparisonJob, Metric
+from quantizer._pipeline.progress import showing_progress
+from quantizer._pipeline.settings import profile_files
 from quantizer._reporting.comparison import Comparison
-from quantizer._reporting.html import thumbnail
 from quantizer._runtime import choose_device
-from quantizer._runtime.control import has_state, obstacle_to_stepping
-
-Metric = Callable[[list[dict[str, Array]], list[Any]], float]
-
-_SAMPLES_KEPT = 64
 
 
 def compare(
@@ -76,158 +57,10 @@ def compare(
     sources = quantized_model if isinstance(quantized_model, list | tuple) else [quantized_model]
     if not sources:
         raise OptionError("compare needs at least one quantized model")
-    reference, candidates = load(float_model), [load(source) for source in sources]  # type: ignore[arg-type]
+    reference, candidates = open_model(float_model), list(map(open_model, sources))  # type: ignore[arg-type]
     reading = DataOptions(
         mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
     )
-    earlier = recorded_in(*(each._graphs for each in candidates))
-    stream = open_samples(
-        reference._graphs, data, reading, skip_nonfinite=True, with_labels=True, earlier=earlier
-    )
-    inputs = [file for model in (reference, *candidates) for file in model._sources]
-    inputs += [*stream.files, *profile_files(device)]
-    if report:
-        check_destination(report, inputs)
     job = ComparisonJob(reference, candidates, str(device), label_offset, metric, layers, workers)
-    with closing(with_progress(stream, "Comparing", shown=progress)) as feed:
-        result = job.run(part for each in feed for part in each.cut_for(c._graphs for c in candidates))
-    result = replace(
-        result, normalization=stream.preparation, warnings=[*result.warnings, *stream.warnings()]
-    )
-    if report:
-        write_atomically(report, result.to_html().encode())
-    return result
-
-
-@dataclass(frozen=True)
-class ComparisonJob:
-    reference: Model
-    candidates: Sequence[Model]
-    device: str
-    label_offset: int = 0
-    metric: Metric | None = None
-    layers: bool = True
-    workers: Workers = field(default_factory=Workers)
-
-    def run(self, samples: Iterable[Sample], reasons: Mapping[str, str] | None = None) -> Comparison:
-        """`reasons` are those of the plan, by tensor name, if we made the file ourselves."""
-        models = [self.reference, *self.candidates]
-        runners = open_runners(models, self.device)
-        graphs = runners[0].model
-        tallies = [AccuracyTally(self.label_offset) for _ in runners]
-        judges = [Judge(runners[0], runner) for runner in runners[1:]]
-        keeper = SampleKeeper(in_order=has_state(graphs), limit=_SAMPLES_KEPT)
-        all_outputs: list[list[dict[str, Array]]] = [[] for _ in runners]
-        labels = []
-        for sample, results in run_models(models, runners, self.device, keeper.watch(samples), self.workers):
-            for tally, outputs, kept in zip(tallies, results, all_outputs, strict=True):
-                tally.add(sample, results[0], outputs)
-                if self.metric:
-                    kept += outputs_by_sample(sample, outputs)
-            for judge, outputs in zip(judges, results[1:], strict=True):
-                judge.add(sample, results[0], outputs)
-            labels += (list(sample.truths) or [None] * sample.count) if self.metric else []
-
-        kept_samples = keeper.samples
-        figures = [
-            {
-                "name": model._name or default,
-                "bytes": len(model._content),
-                "latency_ms": runner.latency_ms(kept_samples[0]),
-                "metric": float(self.metric(outputs, labels)) if self.metric else None,
-                **tally.accuracy(),
-            }
-            for model, default, runner, tally, outputs in zip(
-                models, self._default_names(), runners, tallies, all_outputs, strict=True
-            )
-        ]
-        obstacle = (
-            "the model keeps state between samples" if has_state(graphs) else obstacle_to_stepping(graphs)
-        )
-        warnings = list(self._float_warnings(runners[0], tallies[0], kept_samples))
-        warnings += [f"Layers were not analysed, since {obstacle}."] if obstacle and self.layers else []
-        if self.workers.are_asked_for and has_state(graphs):
-            warnings.append("The samples ran one after another, since the model keeps state between them.")
-        subset = (
-            [s for s in kept_samples if s.entry is kept_samples[0].entry]
-            if self.layers and not obstacle
-            else []
-        )
-        return Comparison(
-            device=self.device,
-            samples=keeper.seen,
-            normalization=[],
-            warnings=warnings,
-            float_model=ModelFigures(**figures[0]),
-            models=[
-                _quantized_figures(own, runners[0], runner, tally, judge, subset, reasons or {})
-                for own, runner, tally, judge in zip(
-                    figures[1:], runners[1:], tallies[1:], judges, strict=True
-                )
-            ],
-        )
-
-    def _default_names(self) -> list[str]:
-        count = len(self.candidates)
-        return ["float", *(f"quantized {at + 1}" if count > 1 else "quantized" for at in range(count))]
-
-    def _float_warnings(
-        self, runner: Runner, tally: AccuracyTally, samples: Sequence[Sample]
-    ) -> Iterator[str]:
-        if tally.stray_label is not None:
-            yield (
-                f"The labels were not used: there is a label {tally.stray_label}, and the first output has "
-                f"{tally.classes} classes. If they are counted differently, give --label-offset."
-            )
-        elif accuracy := tally.accuracy():
-            yield from filter(
-                None, [check_float_model(runner, samples, accuracy["top1"], tally.classes, self.label_offset)]
-            )
-
-
-def _quantized_figures(
-    own: dict[str, Any],
-    reference: Runner,
-    runner: Runner,
-    tally: AccuracyTally,
-    judge: Judge,
-    subset: list[Sample],
-    reasons: Mapping[str, str],
-) -> QuantizedFigures:
-    mark_dequantization(runner.model)
-    found: dict[str, Any] = {}
-    if subset:
-        graph = next(
-            entry.graph for entry in entry_points(reference.model) if entry.key == subset[0].entry.key
-        )
-        analysis = analyse_layers(graph, runner, subset, reasons)
-        found = {
-            "layers": analysis.layers,
-            "unmatched": analysis.unmatched,
-            "layer_samples": analysis.samples,
-        }
-    outputs = [each.errors for each in judge.judgements()]
-    return QuantizedFigures(
-        outputs=outputs,
-        worst_samples=[
-            WorstSample(label=s.label, sqnr_db=round(db, 2), thumbnail=thumbnail(s.pixels))
-            for db, s in judge.worst_samples
-        ],
-        advice=advise(
-            reference.model,
-            runner.model,
-            outputs,
-            found.get("layers", []),
-            list(map(str, verify(runner.model))),
-        ),
-        **own,
-        **tally.against_float(),
-        **found,
-    )
-
-
-def outputs_by_sample(sample: Sample, outputs: Sequence[Array]) -> list[dict[str, Array]]:
-    named = {port.name: value for port, value in zip(sample.entry.outputs, outputs, strict=False)}
-    if not sample.is_batch:
-        return [named]
-    return [{name: value[row : row + 1] for name, value in named.items()} for row in range(sample.count)]
+    with showing_progress(progress):
+        return pipeline.compare(job, data, reading, report, profile_files(device))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quantizer._api.model import ModelSource, load
+from quantizer._api.model import ModelSource, open_model
 from quantizer._errors import DataError, OptionError, check_choice
 from quantizer._files import StrPath
 from quantizer._graph import EntryPoint, Port, entry_points
@@ -108,10 +108,10 @@ class Runtime:
             raise OptionError("strict hands nothing to LiteRT, so it cannot go with the litert device")
         if rounding == "micro" and device == "litert":
             raise OptionError("LiteRT has its own rounding, so micro cannot go with the litert device")
-        loaded = load(model)
-        graphs = loaded._editable()
-        self._graphs, self._entries, self._threads = graphs, entry_points(graphs), threads
-        self._engine = open_engine(graphs, loaded._content, chosen, threads, strict, rounding)
+        loaded = open_model(model)
+        module = loaded.module.copy()
+        self._module, self._entries, self._threads = module, entry_points(module), threads
+        self._engine = open_engine(module, loaded.content, chosen, threads, strict, rounding)
         self._calls = {entry.key: _caller(entry, self._engine.runner(entry)) for entry in self._entries}
         self._calls[None] = self._calls[self._entries[0].key]
 
@@ -134,7 +134,7 @@ class Runtime:
     def _plan(self, inputs: Sequence[Array], signature: str | None, *, timed: bool) -> "ExecutionPlan":
         from quantizer._runtime.profile import trace_plan
 
-        return trace_plan(self._graphs, self._entry(signature), inputs, self._threads, timed=timed)
+        return trace_plan(self._module, self._entry(signature), inputs, self._threads, timed=timed)
 
     def _entry(self, signature: str | None) -> EntryPoint:
         for entry in self._entries:

@@ -1,26 +1,62 @@
 """Calibrating once, for every later choice of range method, scheme, target and fallback."""
 
+import os
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from quantizer import _graph
-from quantizer._api.building import refuse_if_quantized
-from quantizer._api.calibration import KEPT_SAMPLES, earlier_conventions, gather, unused_data_options
-from quantizer._api.data import open_samples
-from quantizer._api.forms import prepared_forms
-from quantizer._api.model import ModelSource, load
-from quantizer._api.saved import Statistics, StatisticsSource, lasting_names, open_statistics
-from quantizer._api.settings import profile_files
-from quantizer._api.workers import Workers
-from quantizer._calibration import EVERY_METHOD, watched_tensors
-from quantizer._calibration.fingerprint import fingerprint
-from quantizer._calibration.summary import Form, KeptSample, Summary
-from quantizer._data import Column, Columns, DataOptions, Preprocess, script_files
-from quantizer._errors import DataError, OptionError
-from quantizer._files import StrPath
+from quantizer._api.model import ModelSource, open_model
+from quantizer._calibration.summary import Summary
+from quantizer._data import Column, Columns, DataOptions, Preprocess
+from quantizer._errors import OptionError
+from quantizer._files import StrPath, write_atomically
+from quantizer._parallel.workers import Workers
+from quantizer._pipeline import calibrate as pipeline
+from quantizer._pipeline.gathering import KEPT_SAMPLES
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.preparation import refuse_if_quantized
+from quantizer._pipeline.progress import showing_progress
+from quantizer._pipeline.saved import Saved
+from quantizer._pipeline.settings import profile_files
+
+
+class Statistics:
+    """What `calibrate` learns from samples, and some of the samples themselves. Pass it as `stats=`."""
+
+    def __init__(self, summary: Summary, sources: Sequence[Path], warnings: list[str]) -> None:
+        self._summary, self._sources = summary, [path.absolute() for path in sources]
+        self.samples: int = summary.seen
+        self.kept_samples: int = sum(sample.size for sample in summary.samples)
+        self.normalization: list[str] = list(summary.normalization)
+        self.warnings: list[str] = warnings
+
+    def save(self, path: StrPath) -> None:
+        """Write atomically. Refuses to replace the model or the data."""
+        from quantizer._calibration.storage import summary_bytes
+
+        write_atomically(path, summary_bytes(self._summary), self._sources)
+
+
+StatisticsSource = StrPath | Statistics | Sequence[StrPath | Statistics]
+
+
+def open_statistics(sources: StatisticsSource | None, model: ModelFile) -> list[Saved]:
+    def opened(source: object) -> Saved:
+        if isinstance(source, Statistics):
+            return Saved(source._summary, "the statistics", source._sources, model.module)
+        if not isinstance(source, str | os.PathLike):
+            raise OptionError(f"stats come as paths or from `calibrate`, not as {type(source).__name__}")
+        from quantizer._calibration.storage import read_summary
+
+        return Saved(read_summary(Path(source)), str(source), [Path(source)], model.module)
+
+    return list(
+        map(opened, () if sources is None else sources if isinstance(sources, list | tuple) else [sources])
+    )
 
 
 def calibrate(
@@ -54,51 +90,14 @@ def calibrate(
     workers = Workers(jobs, executor, scheduler)
     if not isinstance(keep, Integral) or keep < 0:
         raise OptionError(f"keep must be a whole number of at least 0, not {keep!r}")
-    loaded = load(model)
-    original = loaded._graphs
-    refuse_if_quantized(original)
+    original = open_model(model)
+    refuse_if_quantized(original.module)
     saved = open_statistics(stats, original)
-    if calib is None and not saved:
-        raise DataError("give some typical inputs with --calib (calib= in Python), or statistics to merge")
     reading = DataOptions(
         mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
     )
-    earlier = earlier_conventions(saved)
-    stream = (
-        None
-        if calib is None
-        else open_samples(original, calib, reading, skip_nonfinite=True, earlier=earlier)
-    )
-
-    forms, left_out = prepared_forms(loaded, target)
-    methods = {form: [EVERY_METHOD] * len(watched_tensors(form)) for form in forms.values()}
-    observers, data = gather(original, methods, stream, saved, int(keep), workers, progress)
-    keys = [entry.key for entry in _graph.entry_points(original)]
-    summary = Summary(
-        fingerprint(original),
-        {
-            key: Form(_names(form, original), own)
-            for (key, form), own in zip(forms.items(), observers, strict=True)
-        },
-        [KeptSample(s.label, keys.index(s.entry.key), s.arrays, s.is_batch, s.count) for s in data.samples],
-        min([int(keep), *(each.summary.keep for each in saved if each.summary.lacks_samples(keep))]),
-        data.seen,
-        data.ignored_files,
-        data.normalization,
-        data.warnings,
-    )
-    inputs = [*loaded._sources, *(stream.files if stream else ()), *(f for each in saved for f in each.files)]
-    statistics = Statistics(summary, [*inputs, *profile_files(target), *script_files(preprocess)])
-    statistics.warnings += [] if stream else unused_data_options(reading)
-    if left_out and statistics.kept_samples < statistics.samples:
-        statistics.warnings.append(
-            f"this model is too large to measure for every target at once. For {', '.join(left_out)}, "
-            "give --target to have all of their tensors measured on all samples"
+    with showing_progress(progress):
+        summary, inputs, warnings = pipeline.calibrate(
+            original, calib, saved, reading, int(keep), target, workers
         )
-    return statistics
-
-
-def _names(form: _graph.Model, original: _graph.Model) -> list[str]:
-    """Only the original's names are sure to mean the same values in every form."""
-    known = set(lasting_names([tensor for graph in original.graphs for tensor in graph.tensors]))
-    return [name if name in known else "" for name in lasting_names(watched_tensors(form))]
+    return Statistics(summary, [*inputs, *profile_files(target)], warnings)

@@ -2,22 +2,37 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
+
+import click
 
 from quantizer._cli import calibrate, compare, graphs, quantize, running, simulate
 from quantizer._cli.output import say_error
 from quantizer._cli.supervisor import supervised
 from quantizer._errors import OptionError, QuantizerError
 
-COMMANDS = {
-    "calibrate": calibrate.command,
-    "compare": compare.command,
-    "optimize": graphs.optimize,
-    "convert": graphs.convert,
-    "inspect": graphs.inspect,
-    "run": running.run,
-    "bench": running.bench,
-    "simulate": simulate.command,
-}
+
+class _Actions(click.Group):
+    """Without the name of an action, the words are those of the default one."""
+
+    def main(self, args: Sequence[str], *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        if args and args[0] in self.commands:
+            return super().main(args, "quantize")
+        return quantize.command.main(args, "quantize")
+
+
+_ACTIONS = _Actions(
+    commands={
+        "calibrate": calibrate.command,
+        "compare": compare.command,
+        "optimize": graphs.optimize,
+        "convert": graphs.convert,
+        "inspect": graphs.inspect,
+        "run": running.run,
+        "bench": running.bench,
+        "simulate": simulate.command,
+    }
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,11 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(words: list[str]) -> None:
-    command, name = quantize.command, "quantize"
-    if words and words[0] in COMMANDS:
-        command, name = COMMANDS[words[0]], f"quantize {words.pop(0)}"
     try:
-        command.main(words, name)
+        _ACTIONS.main(words)
     except Exception as error:
         if "--debug" in words:
             raise

@@ -26,28 +26,29 @@ from quantizer._text import size_text, table
 )
 def optimize(model: Path, output: Path | None, as_json: bool) -> None:
     """Simplify the graph of MODEL without quantizing it. Compressed weights stay compressed."""
-    from quantizer._api.model import Model, load
-    from quantizer._api.optimization import optimize_model
+    from quantizer._api.model import open_model
     from quantizer._formats import write_model
+    from quantizer._pipeline.loading import ModelFile
+    from quantizer._pipeline.optimize import optimize_model
 
-    before = load(model)
-    output = output or model.with_name(f"{model.stem}.optimized.{before._graphs.format}")
+    before = open_model(model)
+    output = output or model.with_name(f"{model.stem}.optimized.{before.module.format}")
     check_destination(output, [model])
     after = optimize_model(before)
-    if (wanted := format_named_by(output)) not in (None, after._graphs.format):
-        after = Model(write_model(after._graphs, wanted))
-    write_atomically(output, after._content, [model])
+    if (wanted := format_named_by(output)) not in (None, after.module.format):
+        after = ModelFile(write_model(after.module, wanted))
+    write_atomically(output, after.content, [model])
 
-    old, new = (Counter(node.op for node in each._graphs.nodes()) for each in (before, after))
+    old, new = (Counter(node.op for node in each.module.nodes()) for each in (before, after))
     rows = [
-        ("Size", f"{size_text(len(before._content))} -> {size_text(len(after._content))}"),
+        ("Size", f"{size_text(len(before.content))} -> {size_text(len(after.content))}"),
         ("Operators", f"{old.total()} -> {new.total()}"),
         *((f"  {op}", f"{old[op]} -> {new[op]}") for op in old | new if old[op] != new[op]),
     ]
     fields = {
         "file": str(output),
-        "before": {"bytes": len(before._content), "operators": dict(old)},
-        "after": {"bytes": len(after._content), "operators": dict(new)},
+        "before": {"bytes": len(before.content), "operators": dict(old)},
+        "after": {"bytes": len(after.content), "operators": dict(new)},
     }
     say_result("\n".join([*table(rows), f"Wrote {output}"]), fields, as_json=as_json)
 
@@ -60,18 +61,18 @@ def optimize(model: Path, output: Path | None, as_json: bool) -> None:
 )
 def convert(model: Path, output: Path | None, as_json: bool) -> None:
     """Write the TFLite file MODEL as Circle, or the Circle file MODEL as TFLite."""
-    from quantizer._api.model import load
+    from quantizer._api.model import open_model
     from quantizer._formats import conversion_warnings, convert_model, write_model
 
-    graphs = load(model)._editable()
-    wanted = format_named_by(output) or ("circle" if graphs.format == "tflite" else "tflite")
+    module = open_model(model).module.copy()
+    wanted = format_named_by(output) or ("circle" if module.format == "tflite" else "tflite")
     if output is None and format_named_by(model) == wanted:
-        raise QuantizerError(f"{model} is a {graphs.format} file despite its name: name the result with -o")
+        raise QuantizerError(f"{model} is a {module.format} file despite its name: name the result with -o")
     output = output or model.with_suffix(f".{wanted}")
     check_destination(output, [model])
-    warnings = conversion_warnings(graphs, wanted)
-    changes = convert_model(graphs, wanted)
-    content = write_model(graphs)
+    warnings = conversion_warnings(module, wanted)
+    changes = convert_model(module, wanted)
+    content = write_model(module)
     write_atomically(output, content, [model])
     fields = {"file": str(output), "format": wanted, "bytes": len(content), "changes": changes}
     say_result("\n".join([*changes, f"Wrote {output}"]), {**fields, "warnings": warnings}, as_json=as_json)
@@ -89,24 +90,25 @@ def inspect(
     model: Path, target: str | None, plan: bool, data: Path | None, as_json: bool, **settings: Any
 ) -> None:
     """Show each layer of MODEL with its type, size, parameters and marks, and any broken rule."""
-    from quantizer._api.model import load
+    from quantizer._api.model import open_model
     from quantizer._reporting import inspect_model
 
-    loaded = load(model)
+    loaded = open_model(model)
     breaches = []
     if target:
-        from quantizer._api.simulation import fallbacks_of
+        from quantizer._pipeline.simulate import fallbacks_of
 
-        breaches = fallbacks_of(loaded._graphs, target)
-    inspection = inspect_model(loaded._graphs, len(loaded._content), breaches)
+        breaches = fallbacks_of(loaded.module, target)
+    inspection = inspect_model(loaded.module, len(loaded.content), breaches)
     if not plan:
         say_result(str(inspection), inspection.to_dict(), as_json=as_json)
         return
-    from quantizer._api.batches import sample_inputs
+    from quantizer._api.model import Model
     from quantizer._api.runtime import Runtime
+    from quantizer._pipeline.run import sample_inputs
     from quantizer._reporting.plan import plan_lines
 
-    runtime = Runtime(loaded)
+    runtime = Runtime(Model(loaded))
     inputs = sample_inputs(loaded, runtime._entry(None), data, options.take_data_options(settings))
     traced = runtime._plan(inputs, None, timed=False)
     say_result(

@@ -94,8 +94,8 @@ def take_data_options(settings: dict[str, Any]) -> "DataOptions":
 
 def named_inputs(*paths: Path | None, **settings: Any) -> list[Path]:
     """The files that a command line names, so that an output among them is refused before the work."""
-    from quantizer._api.settings import profile_files
     from quantizer._data import script_files
+    from quantizer._pipeline.settings import profile_files
 
     return [
         *filter(None, [*paths, settings.get("recipe"), settings.get("eval"), *settings.get("stats", ())]),

@@ -69,17 +69,17 @@ Other actions, each with its own --help:
 )
 def command(model: Path, calib: Path | None, output: Path | None, as_json: bool, **settings: Any) -> None:
     """Quantize the float TFLite or Circle model MODEL."""
-    from quantizer._api.model import load
+    from quantizer._api.model import Model, open_model
     from quantizer._api.quantization import quantize
-    from quantizer._api.recipes import Recipe
-    from quantizer._api.settings import default_target
+    from quantizer._pipeline.recipes import Recipe
+    from quantizer._pipeline.settings import default_target
     from quantizer._reporting.report import summary
     from quantizer._targets import load_target
 
-    loaded = load(model)
+    loaded = open_model(model)
     if settings["target"] is None and (named := format_named_by(output)):
         settings["target"] = default_target(named)
-    target = load_target(settings["target"] or default_target(loaded._graphs.format))
+    target = load_target(settings["target"] or default_target(loaded.module.format))
     if output and (target.format, format_named_by(output)) == ("circle", "tflite"):
         raise click.UsageError(f"the target {target.name} gives a Circle file, so -o must not end in .tflite")
     inputs = options.named_inputs(model, calib, **settings)
@@ -91,7 +91,7 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     if len(set(written)) < len(written):
         raise click.UsageError("two of -o, --report and --save-recipe name the same file")
     try:
-        result = quantize(loaded, calib, progress=True, **settings)
+        result = quantize(Model(loaded), calib, progress=True, **settings)
     except AccuracyError as error:
         result = error.result
     result.save(output)

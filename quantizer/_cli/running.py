@@ -33,17 +33,19 @@ def run(
     model: Path, data: Path, output: Path | None, signature: str | None, as_json: bool, **settings: Any
 ) -> None:
     """Run MODEL on every sample of DATA."""
-    from quantizer._api.batches import as_npz, run_all
-    from quantizer._api.data import open_samples
-    from quantizer._api.model import load
+    from quantizer._api.model import Model, open_model
     from quantizer._api.runtime import Runtime
+    from quantizer._pipeline.progress import showing_progress
+    from quantizer._pipeline.run import as_npz, run_all
+    from quantizer._pipeline.samples import open_samples
 
-    loaded, reading = load(model), options.take_data_options(settings)
-    runtime = Runtime(loaded, **settings)
-    stream = open_samples(loaded._graphs, data, reading, entries=[runtime._entry(signature)])
+    loaded, reading = open_model(model), options.take_data_options(settings)
+    runtime = Runtime(Model(loaded), **settings)
+    stream = open_samples(loaded.module, data, reading, entries=[runtime._entry(signature)])
     if output:
         check_destination(output, options.named_inputs(model, *stream.files, **settings))
-    count, arrays = run_all(runtime, stream)
+    with showing_progress(True):
+        count, arrays = run_all(runtime.run, stream)
     if output:
         write_atomically(output, as_npz(arrays))
 
@@ -79,18 +81,18 @@ def bench(
     model: Path, data: Path | None, signature: str | None, profile: bool, as_json: bool, **settings: Any
 ) -> None:
     """Time one inference of MODEL."""
-    from quantizer._api.batches import sample_inputs, time_runs
-    from quantizer._api.model import load
+    from quantizer._api.model import Model, open_model
     from quantizer._api.runtime import Runtime
+    from quantizer._pipeline.run import sample_inputs, time_runs
     from quantizer._reporting.plan import plan_lines
     from quantizer._runtime import DEVICES
 
     if profile and settings["device"] != "cpu":
         raise click.UsageError("--profile is for the cpu device")
-    loaded, reading = load(model), options.take_data_options(settings)
-    runtime = Runtime(loaded, **settings)
+    loaded, reading = open_model(model), options.take_data_options(settings)
+    runtime = Runtime(Model(loaded), **settings)
     inputs = sample_inputs(loaded, runtime._entry(signature), data, reading)
-    timing = time_runs(runtime, inputs, signature)
+    timing = time_runs(runtime.run, inputs, signature)
     rows = [
         ("Latency", f"{timing.median_ms:.3f} ms median, {timing.best_ms:.3f} ms best of {timing.runs} runs"),
         ("First run", f"{timing.first_ms:.0f} ms, with compiling"),
@@ -98,7 +100,7 @@ def bench(
     ]
     lines, fields = table(rows), {**asdict(timing), "threads": settings["threads"]}
     if settings["device"] not in DEVICES:
-        from quantizer._api.simulation import simulate
+        from quantizer._pipeline.simulate import simulate
 
         simulation = simulate(loaded, settings["device"])
         estimate = simulation.milliseconds + simulation.cpu_milliseconds

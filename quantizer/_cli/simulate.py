@@ -21,11 +21,12 @@ TARGETS = "litert, micro, nnapi-27 to nnapi-31, edgetpu, ethos-u55, ethos-u65, c
 )
 def command(model: Path, target: str, report: Path | None, require_full: bool, as_json: bool) -> None:
     """Show what of MODEL runs on an accelerator, why the rest does not, and estimates of time and memory."""
-    from quantizer._api.simulation import simulate
+    from quantizer._api.model import open_model
+    from quantizer._pipeline.simulate import simulate
 
     if report:
         check_destination(report, options.named_inputs(model, target=target))
-    simulation = simulate(model, target)
+    simulation = simulate(open_model(model), target)
     if report:
         write_atomically(report, simulation.to_html().encode())
     say_result(

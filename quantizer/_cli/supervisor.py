@@ -5,12 +5,14 @@ LiteRT aborts on some valid models, and trusts what damaged ones say. Python can
 
 import ctypes
 import faulthandler
+import multiprocessing
 import os
 import re
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from types import FrameType
 
 from quantizer._cli.output import say_aside, say_error
@@ -21,8 +23,8 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def supervised(work: Callable[[], None], *, as_json: bool, debug: bool) -> None:
-    """Returns in the child, once the work is done. The parent exits with its status."""
-    if not hasattr(os, "fork"):
+    """Exits with the child's status."""
+    if "fork" not in multiprocessing.get_all_start_methods():
         work()
         return
     stops = {
@@ -35,13 +37,17 @@ def supervised(work: Callable[[], None], *, as_json: bool, debug: bool) -> None:
     os.set_blocking(writing, False)
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # Until each process has its handlers.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Inherited as "ignore", it would hide the child's status.
-    if child := os.fork():
-        sys.exit(_watch(child, stops, reading, as_json=as_json, debug=debug))
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    faulthandler.enable(writing)
-    _handle(stops, _stop)
-    work()
+
+    def in_child() -> None:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        faulthandler.enable(writing)
+        _handle(stops, _stop)
+        work()
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    sys.exit(_watch(child, stops, reading, as_json=as_json, debug=debug))
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
@@ -57,12 +63,13 @@ def _handle(numbers: set[signal.Signals], handler: Callable[[int, FrameType | No
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
 
-def _watch(child: int, stops: set[signal.Signals], stacks: int, *, as_json: bool, debug: bool) -> int:
-    was_stopped = False
+def _watch(child: BaseProcess, stops: set[signal.Signals], stacks: int, *, as_json: bool, debug: bool) -> int:
+    was_stopped, pid = False, child.pid
+    assert pid
 
     def send(number: int) -> None:
         with suppress(ProcessLookupError):  # A terminal's Ctrl-C reaches the child too, and may end it first.
-            os.kill(child, number)
+            os.kill(pid, number)
 
     def pass_on(number: int, frame: FrameType | None) -> None:
         nonlocal was_stopped
@@ -71,9 +78,10 @@ def _watch(child: int, stops: set[signal.Signals], stacks: int, *, as_json: bool
             send(number)
             signal.alarm(_PATIENCE_SECONDS)
 
-    signal.signal(signal.SIGALRM, lambda *_: send(signal.SIGKILL))
+    signal.signal(signal.SIGALRM, lambda *_: child.kill())
     _handle(stops, pass_on)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    child.join()
+    status = child.exitcode or 0
     signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, signal.SIGALRM})  # There is no child left to signal.
     if status >= 0:
         return status

@@ -22,6 +22,7 @@ from quantizer._data.tables import fit_table, load_table
 from quantizer._data.white_level import WhiteLevels, as_8_bits
 from quantizer._errors import DataError
 from quantizer._graph import Port
+from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._text import counted
 
@@ -64,8 +65,10 @@ class Reader:
         """For the summary."""
         return sorted(self._remarks)
 
-    def warnings(self) -> list[str]:
-        return [f"{note} (the first is {path})" for note, path in self._notes.items()]
+    def warnings(self) -> list[Notice]:
+        return [
+            Notice("file-read-loosely", f"{note} (the first is {path})") for note, path in self._notes.items()
+        ]
 
     def image(self, file: File, layout: Layout) -> Array:
         """Upright pixels from 0 to 255, with the channels last."""

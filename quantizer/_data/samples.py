@@ -24,6 +24,7 @@ from quantizer._data.survey import (
 from quantizer._data.suspicion import Mentions, Suspicions
 from quantizer._errors import DataError, OptionError
 from quantizer._graph import EntryPoint, Model, Port, entry_points
+from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._text import counted
 
@@ -127,12 +128,16 @@ class SampleStream:
         """The lowest and the highest value that image inputs were fed so far."""
         return self._suspicions.extent
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[Notice]:
         """On the samples that were read so far."""
         for name, skipped in self._skipped.items():
             count = counted(skipped.count, "sample")
-            yield f"skipped {count} in which input {name!r} holds NaN or infinity: {skipped}"
-        yield from filter(None, [self._source.warning])
+            yield Notice(
+                "non-finite-samples",
+                f"skipped {count} in which input {name!r} holds NaN or infinity: {skipped}",
+            )
+        if self._source.warning:
+            yield Notice("files-ignored", self._source.warning)
         yield from self._cutter.reader.warnings()
         yield from self._suspicions.warnings()
 

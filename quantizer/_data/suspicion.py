@@ -17,6 +17,7 @@ from quantizer._data.conventions import Convention, conventions_for, may_be_pixe
 from quantizer._data.images import Layout, image_layout
 from quantizer._data.options import DataOptions
 from quantizer._graph import EntryPoint, Port, Tensor
+from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._text import counted
 
@@ -232,30 +233,33 @@ class Suspicions:
         for watch in self._inputs.values():
             yield from watch.findings()
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[Notice]:
         # Public test sets have a few, which hardly move an accuracy.
         repeats_matter = self._is_calibration or self._repeated.count > self._counts.total() / 20
-        for mentions, finding in (
-            (self._nonfinite, "with NaN or infinity"),
-            (self._constant, "with one value throughout"),
-            (self._repeated if repeats_matter else Mentions(), "given more than once"),
+        for mentions, code, finding in (
+            (self._nonfinite, "non-finite-samples", "with NaN or infinity"),
+            (self._constant, "constant-samples", "with one value throughout"),
+            (self._repeated if repeats_matter else Mentions(), "repeated-samples", "given more than once"),
         ):
             if mentions.count:
-                yield f"the data has {counted(mentions.count, 'sample')} {finding}: {mentions}"
-        yield from (finding.text for finding in self._findings())
+                yield Notice(code, f"the data has {counted(mentions.count, 'sample')} {finding}: {mentions}")
+        yield from (Notice("suspicious-values", finding.text) for finding in self._findings())
         if self._is_calibration:
             for entry, count in self._counts.items():
                 yield from self._too_little(entry, count)
 
-    def _too_little(self, entry: EntryPoint, count: int) -> Iterator[str]:
+    def _too_little(self, entry: EntryPoint, count: int) -> Iterator[Notice]:
         whose = f" of signature {entry.key!r}" if len(self._counts) > 1 else ""
         if count < FEWEST_SAMPLES:
-            yield (
+            yield Notice(
+                "few-samples",
                 f"calibration{whose} had only {counted(count, 'sample')}, so other inputs may be clipped: "
-                "give 100 or more"
+                "give 100 or more",
             )
         elif len(seen := self._digests[entry]) == 1 and not (self._repeated.count or self._constant.count):
-            yield f"all {count} samples{whose} are the same as {next(iter(seen.values()))}"
+            yield Notice(
+                "repeated-samples", f"all {count} samples{whose} are the same as {next(iter(seen.values()))}"
+            )
 
 
 def _is_flat(values: Array, port: Port, low: float, high: float) -> bool:

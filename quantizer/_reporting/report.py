@@ -90,6 +90,7 @@ class Report:
     compressed_weights: dict[str, int] = field(default_factory=dict)  # Of float operators, by type.
     methods: list[MethodGain] = field(default_factory=list)
     goal: Goal | None = None
+    warning_codes: list[str] = field(default_factory=list)  # One for each warning. They never change.
     is_conclusive: bool = True  # Whether enough samples were held out for `outputs` to mean something.
     problems: list[str] = field(default_factory=list)  # Why the default goal was missed, and what would help.
 

@@ -6,9 +6,9 @@ from PIL import Image
 
 import quantizer
 from quantizer import DataError, OptionError
-from quantizer._api.calibration import earlier_conventions
-from quantizer._api.data import open_samples
 from quantizer._formats import read_model
+from quantizer._pipeline.gathering import earlier_conventions
+from quantizer._pipeline.samples import open_samples
 from tests.data.test_images import with_normalization
 from tests.support.feeding import fed, model_taking
 from tests.support.judges import ROOT
@@ -124,7 +124,7 @@ def test_bytes_stay_as_they_are_if_the_model_tells_little():
 def test_the_order_does_not_change_which_samples_are_tried(tmp_path, monkeypatch):
     tried = []
     monkeypatch.setattr(
-        "quantizer._api.data.choose_normalization",
+        "quantizer._pipeline.samples.choose_normalization",
         lambda model, earlier, question: tried.append(np.array(question.inputs_with(None, slice(None)))),
     )
     for source in (

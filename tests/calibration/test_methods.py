@@ -16,7 +16,7 @@ def chosen(rows, method):
     """The range of a tensor inside the model, which is twice the input."""
     net = Net()
     x = net.input(1, len(rows[0]))
-    model = quantizer.load(net.build(net.op("TANH", net.op("ADD", x, x, name="twice"))))._graphs
+    model = quantizer.load(net.build(net.op("TANH", net.op("ADD", x, x, name="twice"))))._file.module
     samples = [Sample("", entry_points(model)[0], [np.float32([row]) / 2]) for row in rows]
     return {tensor.name: each.chosen for tensor, each in calibrate(model, samples, method).items()}["twice"]
 

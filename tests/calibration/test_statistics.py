@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api import forms
 from quantizer._cli import main
+from quantizer._pipeline import forms
 from tests.support.judges import ROOT, Parsed
 from tests.support.net import Net
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api import workers
+from quantizer._parallel import workers
 from tests.support.judges import ROOT
 from tests.support.recipes import named_net
 

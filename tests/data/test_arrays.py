@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from quantizer import DataError, OptionError
-from quantizer._api.data import open_samples
 from quantizer._formats import read_model
+from quantizer._pipeline.samples import open_samples
 from tests.support.feeding import fed, model_taking, peak_bytes
 from tests.support.net import Net
 

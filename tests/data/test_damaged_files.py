@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from quantizer import DataError
-from quantizer._api.data import open_samples
 from quantizer._formats import read_model
+from quantizer._pipeline.samples import open_samples
 from tests.data.test_audio import pcm
 from tests.support.feeding import model_taking
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from quantizer import DataError
-from quantizer._api.data import open_samples
 from quantizer._formats import read_model
+from quantizer._pipeline.samples import open_samples
 from tests.support.feeding import model_taking
 
 MODEL = model_taking((1, 2)).build()

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from quantizer import DataError
-from quantizer._api.data import open_samples
 from quantizer._formats import read_model
+from quantizer._pipeline.samples import open_samples
 from tests.data.test_images import with_normalization
 from tests.support.feeding import fed, model_taking, peak_bytes
 from tests.support.judges import ROOT

@@ -74,7 +74,7 @@ def test_without_dev_fd_no_temporary_file_is_opened_by_name(low_limits, monkeypa
 
 def test_a_mapped_file_can_be_sent_to_a_worker(low_limits, tmp_path):
     (tmp_path / "model").write_bytes(content := with_labels())
-    sent = pickle.loads(pickle.dumps(quantizer.load(tmp_path / "model")._content))
+    sent = pickle.loads(pickle.dumps(quantizer.load(tmp_path / "model")._file.content))
     assert sent == content
     assert read_model(sent).archive
 

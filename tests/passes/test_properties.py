@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api.optimization import evaluate_constant
 from quantizer._formats import read_model, write_model
 from quantizer._passes import cleanup, dequantization, fusion, legalization, optimize, reshapes
 from quantizer._passes.driver import run_passes
 from quantizer._passes.expansion import expand_weights
 from quantizer._passes.folding import fold_constants
+from quantizer._pipeline.optimize import evaluate_constant
 from quantizer._planning import verify
 from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, outputs_of, subgraphs
 from tests.support.planning import quantize_fast

@@ -5,7 +5,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as fb
 
 import quantizer
-from quantizer._api import building
+from quantizer._algorithms import candidate
 from quantizer._formats import read_model
 from quantizer._planning import verify
 from tests.support.judges import Parsed, subgraphs
@@ -83,7 +83,7 @@ def test_a_wrong_result_is_never_returned(monkeypatch):
         pool = next(node for node in model.nodes() if node.op == "MAX_POOL_2D")
         plan.stored[pool.output] = plan.covering(pool.output, plan.types[pool])
 
-    solve = building.solve
-    monkeypatch.setattr(building, "solve", solve_wrongly)
+    solve = candidate.solve
+    monkeypatch.setattr(candidate, "solve", solve_wrongly)
     with pytest.raises(quantizer.ModelError, match=r"would be invalid.*MAX_POOL_2D"):
         quantize_fast(*network())

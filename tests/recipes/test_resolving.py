@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 
 import quantizer
-from quantizer._api.optimization import evaluate_constant
-from quantizer._api.recipes import Recipe
 from quantizer._passes import legalization, prepare_for_quantizing
 from quantizer._passes.driver import run_passes
+from quantizer._pipeline.optimize import evaluate_constant
+from quantizer._pipeline.recipes import Recipe
 from quantizer._text import shorten
 from tests.support.judges import ROOT
 from tests.support.net import Net
@@ -23,7 +23,7 @@ MODEL = named_net()[1]
 
 
 def graphs_of(content):
-    original = quantizer.load(content)._graphs
+    original = quantizer.load(content)._file.module
     prepared = original.copy()
     prepare_for_quantizing(prepared, evaluate_constant, for_int16=False)
     run_passes(prepared, [legalization.lower_for_int16])

@@ -2,9 +2,9 @@
 
 import tracemalloc
 
-from quantizer._api.data import open_samples
 from quantizer._data import DataOptions
 from quantizer._formats import read_model
+from quantizer._pipeline.samples import open_samples
 from tests.support.net import Net
 
 

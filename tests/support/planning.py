@@ -4,11 +4,11 @@ from functools import partial
 
 import quantizer
 from quantizer._algorithms.candidate import Candidate, build
-from quantizer._api.building import prepare
-from quantizer._api.settings import choose_settings
 from quantizer._calibration import Calibrator, choose_ranges, watched_tensors
 from quantizer._data import Sample
 from quantizer._graph import entry_points
+from quantizer._pipeline.preparation import prepare
+from quantizer._pipeline.settings import choose_settings
 from quantizer._planning import Plan, Settings
 
 # The planner alone. The accuracy methods would change the parameters that the tests look at.
@@ -26,7 +26,7 @@ def calibrate(model, samples, method):
 
 def calibrated(model, samples, settings=None):
     settings = settings or Settings()
-    graphs = prepare(quantizer.load(model), settings)
+    graphs = prepare(quantizer.load(model)._file, settings)
     (entry,) = entry_points(graphs)
     observed = calibrate(graphs, [Sample("", entry, arrays) for arrays in samples], "minmax")
     return graphs, Plan(settings, observed)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from quantizer._api.optimization import evaluate_constant
 from quantizer._formats import read_model, write_model
 from quantizer._passes import optimize
+from quantizer._pipeline.optimize import evaluate_constant
 from tests.support.judges import LiteRT, Parsed
 
 

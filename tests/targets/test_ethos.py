@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api.simulation import simulate
 from quantizer._formats import read_model
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.simulate import simulate
 from quantizer._targets import load_target, violation_of
 from tests.support.ethos_cases import CASES, fails_in_vela
 from tests.support.judges import SHARED, needs_shared
@@ -32,7 +33,7 @@ def test_the_same_operators_fall_back_on_each_side_of_a_limit(start):
     net, names = Net(), [name for name in list(CASES)[start::BATCHES] if is_quick(name)]
     results = {name: outputs_of(CASES[name][1](Single(CASES[name][0], net))) for name in names}
     content = net.build(*(output for outputs in results.values() for output in outputs))
-    ours = {each.output for each in simulate(content, "ethos-u55").fallbacks}
+    ours = {each.output for each in simulate(ModelFile(content), "ethos-u55").fallbacks}
     # Its usual search for a memory layout takes minutes with so many branches.
     differing = ours ^ compile_with_vela(content, flags=["--tensor-allocator", "LinearAlloc"]).on_cpu
     assert [name for name, outputs in results.items() if outputs[0].name in differing] == []
@@ -40,7 +41,7 @@ def test_the_same_operators_fall_back_on_each_side_of_a_limit(start):
 
 
 def assert_close_to_vela(content):
-    ours, judged = simulate(content, "ethos-u55"), compile_with_vela(content)
+    ours, judged = simulate(ModelFile(content), "ethos-u55"), compile_with_vela(content)
     assert {each.output for each in ours.fallbacks} == judged.on_cpu
     assert ours.cycles == pytest.approx(judged.cycles, rel=0.3)
 

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api.simulation import simulate
 from quantizer._formats import read_model, write_model
 from quantizer._numerics import DType
 from quantizer._passes.targeting import rewrite_for_target
 from quantizer._passes.targeting.choosing import REWRITES
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.simulate import simulate
 from quantizer._targets import load_target
 from tests.support.judges import BUILTIN, LiteRT, Parsed, worst_sqnr
 from tests.support.net import RELU6, Net, pack, unpack
@@ -172,7 +173,7 @@ def test_litert_needs_none_of_them(op, target, make, after):
 def test_the_target_takes_the_whole_result_and_it_is_accurate(op, target, make, after):
     content, samples = build(make)
     result = quantizer.quantize(content, samples, target=target, effort="fast").to_bytes()
-    assert simulate(result, target).fallback_lines() == []
+    assert simulate(ModelFile(result), target).fallback_lines() == []
     assert Parsed(result).reading("float32") == []
     assert worst_sqnr(content, result, samples, [BUILTIN]) > 28
 

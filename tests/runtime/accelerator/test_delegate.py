@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._api.simulation import simulate
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.simulate import simulate
 from quantizer._runtime.accelerator.driver import Compilation, Execution
 from quantizer._runtime.accelerator.results import DriverError, ResultCode
 from quantizer._targets import BUILT_IN, load_target
@@ -37,7 +38,7 @@ def chain(pattern):
 
 
 def where(content, target):
-    return "".join(each.placement[0] for each in simulate(content, target).operators)
+    return "".join(each.placement[0] for each in simulate(ModelFile(content), target).operators)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,7 @@ def test_a_partitioned_run_equals_the_cpu_run(name, mixed):
     on_cpu = quantizer.Runtime(content, device="reference", rounding=target.rounding)
     assert results(simulated, inputs) == results(on_cpu, inputs)
     backends = {each.output: each.backend for each in simulated.placements}
-    planned = {each.output: each.placement for each in simulate(content, name).operators}
+    planned = {each.output: each.placement for each in simulate(ModelFile(content), name).operators}
     assert {
         name: "accelerator" if where == "accelerator" else "cpu" for name, where in backends.items()
     } == planned
@@ -96,7 +97,9 @@ def test_partition_limits():
     assert where(content, "ethos-u55") == "aacacaaacaac"
     assert where(content, "nnapi-30") == "aacccaaacaac"
     assert where(content, "edgetpu") == "aacccccccccc"
-    assert "only the largest 3 partitions of 4" in simulate(content, "nnapi-30").operators[3].reason
+    assert (
+        "only the largest 3 partitions of 4" in simulate(ModelFile(content), "nnapi-30").operators[3].reason
+    )
 
 
 def test_parallel_branches_share_partitions_and_form_no_cycle():
@@ -108,7 +111,7 @@ def test_parallel_branches_share_partitions_and_form_no_cycle():
             single.op("ADD", before, single.op("REVERSE_V2", before, [1], shape=x.shape), shape=x.shape)
         )
     content = single.build(ends)
-    simulation = simulate(content, "nnapi-30")
+    simulation = simulate(ModelFile(content), "nnapi-30")
     assert [each.partition for each in simulation.operators] == [0, None, 1] * 5
     assert [(each.bytes_in, each.bytes_out) for each in simulation.partitions] == [(128, 640), (1280, 640)]
     (inputs,) = codes(content, 1)
@@ -121,7 +124,9 @@ def test_a_size_that_depends_on_values_keeps_the_whole_graph_from_nnapi():
     content = net.build(
         net.op("RESHAPE", net.op("RELU", net.input(2, 3)), net.input(2, dtype="int32"), shape=(-1, -1))
     )
-    assert {each.rule for each in simulate(content, "nnapi-30").operators} == {"partitions.dynamic_graphs"}
+    assert {each.rule for each in simulate(ModelFile(content), "nnapi-30").operators} == {
+        "partitions.dynamic_graphs"
+    }
 
 
 def test_reordering_keeps_reads_and_writes_of_a_variable_in_turn():

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from quantizer import _graph
-from quantizer._api.model import ModelSource, load
 from quantizer._errors import ModelError
 from quantizer._files import StrPath
 from quantizer._graph import Graph, Node, Tensor
+from quantizer._notices import Notice
 from quantizer._numerics import Shape
 from quantizer._ops import definition_of
 from quantizer._passes import mark_dequantization
 from quantizer._passes.targeting import merge_as_compiler
+from quantizer._pipeline.loading import ModelFile
 from quantizer._reporting.simulation import SimulatedOperator, SimulatedPartition, Simulation
 from quantizer._runtime.accelerator import Assignment, Device, assign
 from quantizer._runtime.accelerator.costs import CostModel, Estimate
@@ -24,24 +25,24 @@ from quantizer._text import shorten, size_text
 _NO_VIOLATION = TargetViolation("", "", "")
 
 
-def simulate(model: ModelSource, target: StrPath | Target) -> Simulation:
-    profile, loaded = load_target(target), load(model)
-    graphs = loaded._editable()
-    is_open = any(-1 in tensor.dimensions[1:] for graph in graphs.graphs for tensor in graph.tensors)
-    return _simulate(graphs, profile, observe_shapes(graphs) if is_open else {}, loaded._name or "the model")
+def simulate(loaded: ModelFile, target: StrPath | Target) -> Simulation:
+    profile = load_target(target)
+    module = loaded.module.copy()
+    is_open = any(-1 in tensor.dimensions[1:] for graph in module.graphs for tensor in graph.tensors)
+    return _simulate(module, profile, observe_shapes(module) if is_open else {}, loaded.name or "the model")
 
 
-def fallbacks_of(graphs: _graph.Model, target: StrPath | Target) -> list[str]:
+def fallbacks_of(module: _graph.Model, target: StrPath | Target) -> list[str]:
     """What the target leaves to the CPU, or cannot run: a line for each kind of operator and rule."""
-    return _simulate(graphs.copy(), load_target(target), {}, "").fallback_lines()
+    return _simulate(module.copy(), load_target(target), {}, "").fallback_lines()
 
 
-def _simulate(graphs: _graph.Model, target: Target, shapes: Mapping[Tensor, Shape], name: str) -> Simulation:
-    mark_dequantization(graphs)
+def _simulate(module: _graph.Model, target: Target, shapes: Mapping[Tensor, Shape], name: str) -> Simulation:
+    mark_dequantization(module)
     partitions: list[SimulatedPartition] = []
     operators: list[SimulatedOperator] = []
     on_cpu: list[Node] = []
-    for number, graph in enumerate(graphs.graphs):
+    for number, graph in enumerate(module.graphs):
         listed = graph.nodes
         heirs = merge_as_compiler(graph, target)
         assignment = assign(graph, Device(target))
@@ -70,7 +71,7 @@ def _simulate(graphs: _graph.Model, target: Target, shapes: Mapping[Tensor, Shap
         unverified=list(target.unverified),
         partitions=partitions,
         operators=operators,
-        warnings=[*_warnings(graphs, target, peak), *_beyond_the_host(target, on_cpu)],
+        warnings=[*_warnings(module, target, peak), *_beyond_the_host(target, on_cpu)],
     )
 
 
@@ -133,9 +134,12 @@ def _merged(node: Node, heir: Node, described: Mapping[Node, SimulatedOperator])
     return operator if is_layer else replace(operator, multiply_adds=0, cycles=0, bound="")
 
 
-def _warnings(graphs: _graph.Model, target: Target, peak: int) -> Iterator[str]:
-    if graphs.format != target.format:
-        yield f"{target.name} reads .{target.format} files, and this is not one: use `quantize convert` first"
+def _warnings(module: _graph.Model, target: Target, peak: int) -> Iterator[str]:
+    if module.format != target.format:
+        yield Notice(
+            "other-format",
+            f"{target.name} reads .{target.format} files, and this is not one: use `quantize convert` first",
+        )
     if target.memory.capacity and peak > target.memory.capacity:
         outcome = (
             "the rest is fetched on every run"
@@ -143,13 +147,18 @@ def _warnings(graphs: _graph.Model, target: Target, peak: int) -> Iterator[str]:
             else "the target's compiler must split layers or use slower memory"
         )
         sizes = f"an estimated {size_text(peak)}, and the chip has {size_text(int(target.memory.capacity))}"
-        yield f"the {target.memory.holds} take {sizes}: {outcome}"
-    if len(graphs.graphs) > 1:
-        yield f"the estimates count each of the {len(graphs.graphs)} subgraphs once, however often it runs"
-    for tensor in graphs.graphs[0].inputs:
+        yield Notice("over-capacity", f"the {target.memory.holds} take {sizes}: {outcome}")
+    if len(module.graphs) > 1:
+        yield Notice(
+            "subgraphs-counted-once",
+            f"the estimates count each of the {len(module.graphs)} subgraphs once, however often it runs",
+        )
+    for tensor in module.graphs[0].inputs:
         if -1 in tensor.dimensions[1:]:
             shape = list(stored_shape(tensor))
-            yield f"input {shorten(tensor.name)!r} has open sizes: the estimates are for {shape}"
+            yield Notice(
+                "open-sizes", f"input {shorten(tensor.name)!r} has open sizes: the estimates are for {shape}"
+            )
 
 
 def _beyond_the_host(target: Target, on_cpu: list[Node]) -> Iterator[str]:
@@ -158,4 +167,7 @@ def _beyond_the_host(target: Target, on_cpu: list[Node]) -> Iterator[str]:
     ]
     if stranded:
         (node, violation), more = stranded[0], len(stranded) - 1
-        yield f"the CPU runtime cannot run {node}{f' and {more} more' * bool(more)} either: {violation}"
+        yield Notice(
+            "runs-nowhere",
+            f"the CPU runtime cannot run {node}{f' and {more} more' * bool(more)} either: {violation}",
+        )

@@ -5,26 +5,26 @@ from contextlib import suppress
 from itertools import product
 
 from quantizer import _graph
-from quantizer._api.building import prepare
-from quantizer._api.model import Model
-from quantizer._api.observing import BYTES_FOR_OBSERVING, bytes_to_observe
-from quantizer._api.settings import default_target
 from quantizer._calibration.fingerprint import Fingerprint, fingerprint
 from quantizer._errors import ModelError
 from quantizer._files import StrPath
 from quantizer._numerics import DType
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.observing import BYTES_FOR_OBSERVING, bytes_to_observe
+from quantizer._pipeline.preparation import prepare
+from quantizer._pipeline.settings import default_target
 from quantizer._planning import FALLBACKS, SCHEMES, Settings
 from quantizer._targets import BUILT_IN, Target, load_target
 
 Forms = dict[Fingerprint, _graph.Model]
 
 
-def prepared_forms(loaded: Model, target: StrPath | None) -> tuple[Forms, list[str]]:
+def prepared_forms(loaded: ModelFile, target: StrPath | None) -> tuple[Forms, list[str]]:
     """Each distinct one once, for one target or for the built-in ones.
 
     They run side by side, so a large model gets those of the first targets only. The others' names come back.
     """
-    usual = default_target(loaded._graphs.format)
+    usual = default_target(loaded.module.format)
     first, *others = dict.fromkeys([usual, *BUILT_IN]) if target is None else [target]
     forms = _forms_for(loaded, load_target(first))
     for at, name in enumerate(others):
@@ -36,7 +36,7 @@ def prepared_forms(loaded: Model, target: StrPath | None) -> tuple[Forms, list[s
     return forms, []
 
 
-def _forms_for(loaded: Model, target: Target) -> Forms:
+def _forms_for(loaded: ModelFile, target: Target) -> Forms:
     prepared = (prepare(loaded, settings) for settings in _settings_that_differ(target))
     return {fingerprint(form): form for form in prepared}
 

@@ -1,5 +1,6 @@
 """From a calibrated model to the file that is written: accuracy methods, then the search for a goal."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,12 +11,13 @@ from quantizer._algorithms.column_scaling import scale_columns
 from quantizer._algorithms.context import Context
 from quantizer._algorithms.layerwise import Fit, fit_layers
 from quantizer._algorithms.range_headroom import add_headroom
-from quantizer._api.checking import Check, repair_margin, ruins
-from quantizer._api.goals import Gauge, margin
-from quantizer._api.remedies import interface_causes
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
-from quantizer._runtime.control import obstacle_to_stepping
+from quantizer._notices import Notice
+from quantizer._pipeline.checking import Check, repair_margin, ruins
+from quantizer._pipeline.goals import Gauge, margin
+from quantizer._pipeline.remedies import interface_causes
+from quantizer._runtime.control import has_state, obstacle_to_stepping
 from quantizer._tuning.effects import measure_effects
 from quantizer._tuning.holdout import FEWEST_FITTED, FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, RangesSet
 from quantizer._tuning.precision_ranking import Types, rank_precisions
@@ -24,6 +26,7 @@ from quantizer._tuning.search import Outcome, search, with_types
 from quantizer._tuning.tuner import METHODS, RANGES, ROOM, Trial, Tuned, tune
 from quantizer._tuning.weight_ranking import rank_weight_precisions
 
+_log = logging.getLogger(__name__)
 EFFORTS = ("fast", "default", "max")
 _BACKWARD_PASSES = {"fast": 16, "default": 16, "max": 64}
 _REPLAYS = 4
@@ -54,23 +57,21 @@ Margin = Callable[[Built], float]  # By how much a file beats its goal. Negative
 
 
 class Tuner:
-    def __init__(
-        self, candidate: Candidate, check: Check, effort: str, *, has_ranges: bool, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, candidate: Candidate, check: Check, effort: str, *, has_ranges: bool) -> None:
         """`has_ranges` says that the user chose a range method, which then stands."""
-        self._start, self._check, self._parts, self._effort, self._say = (
-            candidate,
-            check,
-            check.parts,
-            effort,
-            say,
-        )
+        self._start, self._check, self._parts, self._effort = candidate, check, check.parts, effort
         self._methods = [name for name in METHODS if not (has_ranges and name in (ROOM, RANGES))]
         self._obstacle = obstacle_to_stepping(candidate.model)
         self.uses_methods = (
             effort != "fast" and not self._obstacle and len(self._parts.fitted) >= FEWEST_FITTED
         )
         self._warnings = self._why_no_methods()
+
+    @property
+    def sample_sets(self) -> list[Sequence[Sample]]:
+        """For a goal. The held-out ones are unbiased, and all together are less at the mercy of one."""
+        is_split = self.uses_methods and not has_state(self._start.model)
+        return [self._parts.held_out, self._parts.samples] if is_split else [self._parts.samples]
 
     def run(self, gauge: Gauge | None, *, is_replayable: bool) -> Tuning:
         """Without a gauge, the default goal holds. With `is_replayable`, a recipe gives the same file."""
@@ -101,7 +102,7 @@ class Tuner:
             scorer,
             self._methods,
             is_thorough=self._effort == "max",
-            announce=lambda name: self._say(f"Trying {name}"),
+            announce=lambda name: _log.info("Trying %s", name),
         )
         return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(context)))
 
@@ -118,11 +119,11 @@ class Tuner:
 
     def _goal_margin(self, gauge: Gauge, file: Built) -> float:
         goal = gauge(file.runner())
-        self._say(f"Searching: {goal}")
+        _log.info("Searching: %s", goal)
         return margin(goal)
 
     def _repair_margin(self, before: list[Judgement], file: Built) -> float:
-        self._say(f"Repairing: {ruins(before)[0]}")
+        _log.info("Repairing: %s", ruins(before)[0])
         return repair_margin(self._check(file.runner()), before)
 
     def _reach(
@@ -190,9 +191,8 @@ class Tuner:
             if margin_of(file) >= min(best.margin, 0):
                 return replace(again, types=_moved(raised, again.tuned.candidate)), file
         if is_replayable:
-            self._warnings.append(
-                "with the saved recipe the accuracy methods choose otherwise, and reach less"
-            )
+            text = "with the saved recipe the accuracy methods choose otherwise, and reach less"
+            self._warnings.append(Notice("recipe-differs", text))
         return None
 
     def _fitted_with(self, tuned: Tuned, types: Types, context: Context) -> Candidate:
@@ -219,7 +219,7 @@ class Tuner:
         if self._effort == "fast" or self.uses_methods or not self._parts.samples:
             return []
         reason = self._obstacle or f"they need {FEWEST_SAMPLES} different samples"
-        return [f"the accuracy methods were left out, since {reason}"]
+        return [Notice("methods-left-out", f"the accuracy methods were left out, since {reason}")]
 
 
 def _ranking(tuned: Tuned, context: Context) -> list[Types]:

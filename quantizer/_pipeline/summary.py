@@ -6,20 +6,63 @@ from dataclasses import fields, replace
 from typing import Any
 
 from quantizer import _graph
-from quantizer._api.comparison import ComparisonJob
-from quantizer._api.model import Model
+from quantizer._algorithms.candidate import Built
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
 from quantizer._evaluation.results import OutputErrors
-from quantizer._formats import Content
+from quantizer._notices import code_of
 from quantizer._numerics import DType
 from quantizer._ops.conversions import CONVERSIONS
+from quantizer._pipeline.compare import ComparisonJob
+from quantizer._pipeline.gathering import SeenData
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.tuning import Tuning
+from quantizer._pipeline.verdict import Verdict
 from quantizer._planning import Plan
 from quantizer._planning.precision import computes_in_float
 from quantizer._reporting import FallbackOperator, OutputFidelity, Report
+from quantizer._reporting.report import Goal, MethodGain
 
 
-def output_figures(judgements: Sequence[Judgement]) -> list[OutputFidelity]:
+def report_on(
+    original: ModelFile,
+    data: SeenData,
+    tuning: Tuning,
+    verdict: Verdict,
+    effort: str,
+    ranges: str | None,
+    goal: Goal | None,
+    warnings: list[str],
+) -> Report:
+    file = tuning.file
+    return Report(
+        scheme=file.plan.settings.scheme.name,
+        ranges=ranges or "minmax",
+        effort=effort,
+        samples=data.seen,
+        ignored_files=data.ignored_files,
+        normalization=data.normalization,
+        float_bytes=len(original.content),
+        quantized_bytes=len(file.content),
+        **_type_counts(file.model, file.plan),
+        methods=[
+            MethodGain(
+                name=each.method, gain_db=each.gain_db and round(each.gain_db, 2), is_kept=each.is_kept
+            )
+            for each in tuning.methods
+        ],
+        goal=goal,
+        checked_samples=verdict.samples,
+        is_conclusive=verdict.is_conclusive,
+        outputs=_output_figures(verdict.figures),
+        problems=verdict.problems,
+        repairs=file.plan.repairs,
+        warnings=list(map(str, warnings)),
+        warning_codes=list(map(code_of, warnings)),
+    )
+
+
+def _output_figures(judgements: Sequence[Judgement]) -> list[OutputFidelity]:
     unusual = {each.key: each.errors.sqnr_db for each in judgements if each.is_of_unusual}
     shared = {field.name for field in fields(OutputFidelity)} & {field.name for field in fields(OutputErrors)}
     return [
@@ -31,7 +74,7 @@ def output_figures(judgements: Sequence[Judgement]) -> list[OutputFidelity]:
     ]
 
 
-def type_counts(model: _graph.Model, plan: Plan) -> dict[str, Any]:
+def _type_counts(model: _graph.Model, plan: Plan) -> dict[str, Any]:
     """The report's fields on the types in a model that has been built."""
     types = {node: kind for node in model.nodes() if (kind := _type_of(node))}
     counts, base = Counter(types.values()), str(plan.settings.scheme.activations)
@@ -65,11 +108,12 @@ def _type_of(node: _graph.Node) -> str | None:
     return next((str(dtype) for dtype in (DType.INT16, DType.UINT8) if dtype in types), "int8")
 
 
-def page(reference: Model, content: Content, samples: Sequence[Sample], plan: Plan, report: Report) -> str:
+def page(reference: ModelFile, file: Built, samples: Sequence[Sample], report: Report) -> str:
+    plan = file.plan
     reasons = {node.input(at).name: choice.reason for (node, at), choice in plan.reads.items()}
     reasons |= {tensor.name: choice.reason for tensor, choice in plan.stored.items()}
     reasons |= {node.name: str(reason) for node, reason in plan.reasons.items()}
-    comparison = ComparisonJob(reference, [Model(content)], "litert").run(samples, reasons)
+    comparison = ComparisonJob(reference, [ModelFile(file.content)], "litert").run(samples, reasons)
     warnings = [
         "These figures are from calibration samples, so they are a check and not an evaluation.",
         *report.problems,

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quantizer import _graph
-from quantizer._api.model import Model
-from quantizer._api.reference import reference_runner
-from quantizer._api.shards import run_shards
-from quantizer._api.workers import Workers
 from quantizer._data import Sample
 from quantizer._evaluation import Runner
 from quantizer._formats import Content
 from quantizer._numerics import Array
+from quantizer._parallel.shards import run_shards
+from quantizer._parallel.workers import Workers
+from quantizer._pipeline.loading import ModelFile, reference_runner
 from quantizer._runtime import DEVICES
 from quantizer._runtime.control import has_state
 
@@ -24,15 +23,15 @@ Outputs = list[list[Array]]  # Of each model for one sample, with the inner tens
 _SAMPLES_IN_FLIGHT = 4
 
 
-def open_runners(models: Sequence[Model], device: str) -> list[Runner]:
+def open_runners(models: Sequence[ModelFile], device: str) -> list[Runner]:
     """The float model comes first."""
-    others = (Runner(each._editable(), each._content, device) for each in models[1:])
+    others = (Runner(each.module.copy(), each.content, device) for each in models[1:])
     # Only the quantized models go to a simulated target.
     return [reference_runner(models[0], device if device in DEVICES else "cpu"), *others]
 
 
 def run_models(
-    models: Sequence[Model],
+    models: Sequence[ModelFile],
     runners: Sequence[Runner],
     device: str,
     samples: Iterable[Sample],
@@ -51,13 +50,13 @@ def run_models(
 
 @dataclass
 class _Running:
-    models: Sequence[Model]
+    models: Sequence[ModelFile]
     device: str
     opened: list[Sequence[Runner]] = field(default_factory=list)  # Ready for a thread of this process.
 
     @property
     def model(self) -> _graph.Model:
-        return self.models[0]._graphs
+        return self.models[0].module
 
     def start(self) -> Callable[[Sequence[Sample]], list[Outputs]]:
         try:
@@ -67,11 +66,11 @@ class _Running:
         return lambda samples: [[runner.run_to_judge(sample) for runner in runners] for sample in samples]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_files, ([model._content for model in self.models], self.device)
+        return _from_files, ([model.content for model in self.models], self.device)
 
 
 def _from_files(files: list[Content], device: str) -> _Running:
-    return _Running([Model(content) for content in files], device)
+    return _Running([ModelFile(content) for content in files], device)
 
 
 def _side_by_side(runners: Sequence[Runner], samples: Iterable[Sample]) -> Iterator[tuple[Sample, Outputs]]:

@@ -1,55 +1,27 @@
 """Saved statistics, checked against a model and tied to its tensors again."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from quantizer import _graph
-from quantizer._api.observing import observe
-from quantizer._api.workers import Workers
 from quantizer._calibration import EVERY_METHOD, Observer, watched_tensors
 from quantizer._calibration.fingerprint import fingerprint
 from quantizer._calibration.summary import Summary
 from quantizer._data import Sample
-from quantizer._errors import DataError, OptionError
-from quantizer._files import StrPath, write_atomically
+from quantizer._errors import DataError
+from quantizer._notices import Notice
 from quantizer._numerics import Array
+from quantizer._parallel.workers import Workers
+from quantizer._pipeline.observing import observe
 from quantizer._text import counted, printable
-
-
-class Statistics:
-    """What `calibrate` learns from samples, and some of the samples themselves. Pass it as `stats=`."""
-
-    def __init__(self, summary: Summary, sources: Sequence[Path] = ()) -> None:
-        self._summary, self._sources = summary, [path.absolute() for path in sources]
-        self.samples: int = summary.seen
-        self.kept_samples: int = sum(sample.size for sample in summary.samples)
-        self.normalization: list[str] = list(summary.normalization)
-        self.warnings: list[str] = list(summary.warnings)
-
-    def save(self, path: StrPath) -> None:
-        """Write atomically. Refuses to replace the model or the data."""
-        from quantizer._calibration.storage import summary_bytes
-
-        write_atomically(path, summary_bytes(self._summary), self._sources)
-
-
-StatisticsSource = StrPath | Statistics | Sequence[StrPath | Statistics]
 
 
 class Saved:
     """One source of statistics that is known to be of this model."""
 
-    def __init__(self, source: StrPath | Statistics, original: _graph.Model) -> None:
-        if isinstance(source, Statistics):
-            self.summary, self.origin, self.files = source._summary, "the statistics", source._sources
-        elif isinstance(source, str | os.PathLike):
-            from quantizer._calibration.storage import read_summary
-
-            self.summary, self.origin, self.files = read_summary(Path(source)), str(source), [Path(source)]
-        else:
-            raise OptionError(f"stats come as paths or from `calibrate`, not as {type(source).__name__}")
+    def __init__(self, summary: Summary, origin: str, files: Sequence[Path], original: _graph.Model) -> None:
+        self.summary, self.origin, self.files = summary, origin, files
         theirs, ours = self.summary.model, fingerprint(original)
         if theirs != ours:
             other = "another graph" if theirs.structure != ours.structure else "this graph with other weights"
@@ -73,7 +45,8 @@ class Saved:
         remedy = "`quantize calibrate` with the same --target measures them on all samples"
         if not kept:
             raise DataError(f"{self.origin}: no statistics for {missing}, and no samples either. {remedy}")
-        self.warnings.append(f"{self.origin}: {missing} were measured on the {kept} kept samples. {remedy}")
+        text = f"{self.origin}: {missing} were measured on the {kept} kept samples. {remedy}"
+        self.warnings.append(Notice("measured-on-kept-samples", text))
         (fresh,) = observe({form: methods}, self.samples, Workers())
         return [saved or new for saved, new in zip(found, fresh, strict=True)]
 
@@ -99,11 +72,6 @@ class Saved:
 
 def _fits(port: _graph.Port, values: Array) -> bool:
     return port.accepts(values.shape) and values.dtype == port.tensor.dtype.numpy
-
-
-def open_statistics(sources: StatisticsSource | None, original: _graph.Model) -> list[Saved]:
-    listed = [] if sources is None else sources if isinstance(sources, list | tuple) else [sources]
-    return [Saved(source, original) for source in listed]  # type: ignore[arg-type]
 
 
 def lasting_names(tensors: Sequence[_graph.Tensor]) -> list[str]:

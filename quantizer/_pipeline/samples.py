@@ -1,20 +1,17 @@
 """Opening a source of samples for a model."""
 
 import math
-import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from quantizer._api.batch_axis import keeps_rows_apart
-from quantizer._api.normalization import choose_normalization
-from quantizer._api.status import Log
-from quantizer._data import DataOptions, Normalizer, Sample, SampleStream
+from quantizer._data import DataOptions, Normalizer, SampleStream
 from quantizer._data.conventions import Convention
 from quantizer._formats import input_normalizations, input_sample_rate
 from quantizer._formats.archive import class_names
 from quantizer._graph import EntryPoint, Model, entry_points
-from quantizer._text import counted
+from quantizer._pipeline.batch_axis import keeps_rows_apart
+from quantizer._pipeline.normalization import choose_normalization
 
 
 def open_samples(
@@ -51,20 +48,3 @@ def open_samples(
 def _is_usable(mean: Sequence[float], std: Sequence[float]) -> bool:
     """Metadata may hold placeholders."""
     return all(std) and all(map(math.isfinite, (*mean, *std))) and len({len(mean), len(std), 1}) <= 2
-
-
-def with_progress(stream: SampleStream, title: str, *, shown: bool) -> Generator[Sample, None, None]:
-    """A bar on a terminal. A log gets a line now and then, and none if the data is refused at once."""
-    from tqdm import tqdm
-
-    log, fed, done = Log(shown=shown), 0, 0
-    with tqdm(desc=title, unit=" samples", leave=False, disable=log.is_on or not shown) as bar:
-        for sample in stream:
-            yield sample
-            fed += sample.count
-            bar.total = stream.expected
-            bar.update(fed - stream.repeats - done)
-            done = fed - stream.repeats
-            log.now_and_then(f"{title}: {done} of {stream.expected or '?'} samples")
-    if log.is_on:
-        print(f"{title}: {counted(done, 'sample')} done", file=sys.stderr)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from quantizer._api.optimization import evaluate_constant
 from quantizer._calibration.misfit import Misfits, misfits
 from quantizer._calibration.responses import Response, ResponseMeter
 from quantizer._data.conventions import (
@@ -27,6 +26,7 @@ from quantizer._graph import Buffer, Model, Tensor, entry_points
 from quantizer._numerics import Array
 from quantizer._ops import definition_of
 from quantizer._passes import legalize, prepare_for_quantizing
+from quantizer._pipeline.optimize import evaluate_constant
 
 _METADATA = "image_normalization"  # In a quantized file: the flags of the convention that was worked out.
 

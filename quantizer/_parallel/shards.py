@@ -11,11 +11,11 @@ from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from quantizer._api.workers import Pool
 from quantizer._data import Sample
 from quantizer._errors import QuantizerError
 from quantizer._graph import Model, entry_points
 from quantizer._numerics import Array
+from quantizer._parallel.workers import Pool
 
 _SHARD_BYTES = 2**24
 _SHARDS_PER_WORKER = 2  # One at work, and one waiting.

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from quantizer._api.comparison import Metric, outputs_by_sample
 from quantizer._data import Sample
 from quantizer._errors import DataError, OptionError
 from quantizer._evaluation import Runner
 from quantizer._evaluation.accuracy import AccuracyTally
 from quantizer._evaluation.judge import judge
 from quantizer._numerics import Array
+from quantizer._pipeline.compare import Metric, outputs_by_sample
 from quantizer._reporting.report import Goal
 
 

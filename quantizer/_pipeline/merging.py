@@ -8,6 +8,7 @@ from quantizer._data import Sample, is_remark
 from quantizer._data.conventions import conventions_in
 from quantizer._data.images import image_layout
 from quantizer._errors import DataError
+from quantizer._notices import Notice
 
 _OTHER_RANGE = 0.4  # How far the ends are apart, as a share of the wider range. 0..1 and -1..1 have 0.5.
 
@@ -36,7 +37,7 @@ def extent_of(samples: Sequence[Sample]) -> tuple[float, float] | None:
 
 def check_normalizations(parts: Sequence[Part]) -> list[str]:
     """Different words are fine if the images end in one range, as files with flags and ready arrays do."""
-    warnings = []
+    warnings: list[str] = []
     for first, second in combinations(parts, 2):
         own, other = (set(conventions_in(each.lines)) for each in (first, second))
         if first.normalization == second.normalization or own & other:
@@ -48,7 +49,8 @@ def check_normalizations(parts: Sequence[Part]) -> list[str]:
                 "calibrate each with the --mean and --std that it needs"
             )
         if not (first.extent and second.extent):
-            warnings = ["the merged samples were normalized in different ways: check that this is meant"]
+            text = "the merged samples were normalized in different ways: check that this is meant"
+            warnings = [Notice("mixed-normalizations", text)]
     return warnings
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantizer._api.checking import Check, repair_margin, ruins
 from quantizer._data import Sample
 from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import Judge, Judgement
 from quantizer._evaluation.runner import encoded, real_values
 from quantizer._graph import Port
 from quantizer._numerics import Array, DType
+from quantizer._pipeline.checking import Check, repair_margin, ruins
 from quantizer._planning import Plan
 
 _COLUMNS_NAMED = 6

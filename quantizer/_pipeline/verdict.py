@@ -2,23 +2,25 @@
 
 from dataclasses import dataclass, field, replace
 
-from quantizer import _graph
-from quantizer._api.checking import Check, ruins
-from quantizer._api.remedies import explained, interface_causes, option_causes
-from quantizer._api.tuning import Tuning
 from quantizer._data import Sample
 from quantizer._errors import ModelError
 from quantizer._evaluation.judge import Judgement, judge
 from quantizer._evaluation.made_up import made_up_samples
+from quantizer._notices import Notice
 from quantizer._numerics import DType
+from quantizer._pipeline.checking import Check, ruins
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.remedies import explained, interface_causes, option_causes
+from quantizer._pipeline.tuning import Tuning
 from quantizer._text import counted
 from quantizer._tuning.holdout import FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, split
 
 _MOST_BYTES_TO_PROBE = 2**30
 _MORE_SAMPLES = "Calibrate on 100 or more typical samples"
-_UNCHECKED = (
+_UNCHECKED = Notice(
+    "unchecked-int4",
     "nothing measured this file on real data, and 4 bits can cost a compact network much: "
-    "give --calib, or check it with quantize compare"
+    "give --calib, or check it with quantize compare",
 )
 
 
@@ -51,14 +53,16 @@ def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool) -
     return Verdict(figures, count, count >= FEWEST_FOR_A_FIGURE, problems)
 
 
-def verdict_without_data(tuning: Tuning, check: Check, original: _graph.Model, float_bytes: int) -> Verdict:
+def verdict_without_data(tuning: Tuning, check: Check, original: ModelFile) -> Verdict:
     """Only 4 bits ruin a model often enough to be worth running it on made-up inputs."""
     plan = tuning.file.plan
     if not any(read.params.dtype is DType.INT4 for read in plan.reads.values()):
         return Verdict()
-    if float_bytes > _MOST_BYTES_TO_PROBE or not all(t.dtype.has_numpy for t in original.graphs[0].inputs):
+    if len(original.content) > _MOST_BYTES_TO_PROBE or not all(
+        t.dtype.has_numpy for t in original.module.graphs[0].inputs
+    ):
         return Verdict(warnings=[_UNCHECKED])
-    samples = made_up_samples(original)
+    samples = made_up_samples(original.module)
     probing = replace(check, parts=split(samples, has_state=True))
     try:
         reference = check.open_reference()

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from quantizer._api.shards import run_shards
-from quantizer._api.workers import Workers, usable_cores
 from quantizer._calibration import Calibrator, Observer, observer_for, watched_tensors
 from quantizer._data import Sample
 from quantizer._formats import Content, read_model, write_model
 from quantizer._graph import Model
+from quantizer._parallel.shards import run_shards
+from quantizer._parallel.workers import Workers, usable_cores
 from quantizer._runtime.control import has_state
 
 BYTES_FOR_OBSERVING = 600_000_000  # Beyond it, no thread and no form is added unless the user asks.

@@ -5,32 +5,34 @@ import statistics
 import time
 import zipfile
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from quantizer._api.data import open_samples, with_progress
-from quantizer._api.model import Model
-from quantizer._api.runtime import Runtime
 from quantizer._data import DataOptions, SampleStream
 from quantizer._errors import DataError
 from quantizer._graph import EntryPoint, Tensor
 from quantizer._numerics import Array
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.progress import with_progress
+from quantizer._pipeline.samples import open_samples
 from quantizer._runtime.shapes import stored_shape
 
+Run = Callable[..., dict[str, Array]]  # `Runtime.run`.
 _TIMED_SECONDS = 1.0
 _FEWEST_RUNS = 5
 
 
-def run_all(runtime: Runtime, stream: SampleStream) -> tuple[int, dict[str, Array]]:
+def run_all(run: Run, stream: SampleStream) -> tuple[int, dict[str, Array]]:
     """The number of samples, and each output with the sample as axis 0 in place of the batch axis."""
     rows: dict[str, list[Array]] = defaultdict(list)
     count = 0
-    for sample in with_progress(stream, "Running", shown=True):
+    for sample in with_progress(stream, "Running"):
         count += sample.count
         batch = sample.arrays[0].shape[:1] if sample.is_batch else (1,)
-        for name, value in runtime.run(sample.arrays, signature=sample.entry.key).items():
+        for name, value in run(sample.arrays, signature=sample.entry.key).items():
             rows[name] += list(value[: sample.count]) if value.shape[:1] == batch else [value]
     arrays = {}
     for name, values in rows.items():
@@ -59,10 +61,10 @@ class Timing:
     runs: int
 
 
-def time_runs(runtime: Runtime, inputs: list[Array], signature: str | None) -> Timing:
+def time_runs(run: Run, inputs: list[Array], signature: str | None) -> Timing:
     def milliseconds() -> float:
         start = time.perf_counter()
-        runtime.run(inputs, signature=signature)
+        run(inputs, signature=signature)
         return 1e3 * (time.perf_counter() - start)
 
     first, times = milliseconds(), list[float]()
@@ -72,10 +74,12 @@ def time_runs(runtime: Runtime, inputs: list[Array], signature: str | None) -> T
     return Timing(first, statistics.median(times), min(times), len(times))
 
 
-def sample_inputs(model: Model, entry: EntryPoint, data: Path | None, reading: DataOptions) -> list[Array]:
+def sample_inputs(
+    model: ModelFile, entry: EntryPoint, data: Path | None, reading: DataOptions
+) -> list[Array]:
     """The first sample, or else random values in the stored shapes."""
     if data:
-        return next(iter(open_samples(model._graphs, data, reading, entries=[entry]))).arrays
+        return next(iter(open_samples(model.module, data, reading, entries=[entry]))).arrays
     for port in entry.inputs:
         if -1 in port.tensor.dimensions[1:]:
             shape = list(port.tensor.dimensions)

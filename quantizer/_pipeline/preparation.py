@@ -1,31 +1,31 @@
 """The step before calibration: simplifying the float model."""
 
 from quantizer import _graph
-from quantizer._api.model import Model
-from quantizer._api.optimization import evaluate_constant
 from quantizer._errors import ModelError
 from quantizer._formats import convert_model
 from quantizer._numerics import DType
 from quantizer._passes import legalize, prepare_for_quantizing
 from quantizer._passes.targeting import rewrite_for_target, write_static_shapes
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.optimize import evaluate_constant
 from quantizer._planning import Scheme, Settings
 from quantizer._planning.precision import computes_in_float
 from quantizer._runtime.shapes import observe_shapes
 
 
-def prepare(loaded: Model, settings: Settings) -> _graph.Model:
-    graphs = loaded._editable()
-    convert_model(graphs, settings.target.format)
-    legalize(graphs)
-    write_static_shapes(graphs, settings.target, observe_shapes)
+def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
+    module = loaded.module.copy()
+    convert_model(module, settings.target.format)
+    legalize(module)
+    write_static_shapes(module, settings.target, observe_shapes)
     prepare_for_quantizing(
-        graphs,
+        module,
         evaluate_constant,
         for_int16=settings.widest is DType.INT16,
         min_bits=_fewest_bits_to_expand(settings.scheme),
     )
-    rewrite_for_target(graphs, settings.target, settings.scheme.activations)
-    return graphs
+    rewrite_for_target(module, settings.target, settings.scheme.activations)
+    return module
 
 
 def _fewest_bits_to_expand(scheme: Scheme) -> int:

@@ -1,0 +1,1 @@
+"""Spreads samples over threads, processes or a Dask cluster."""

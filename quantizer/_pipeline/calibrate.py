@@ -1,0 +1,74 @@
+"""Calibrating once, for every later choice of range method, scheme, target and fallback."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from quantizer import _graph
+from quantizer._calibration import EVERY_METHOD, watched_tensors
+from quantizer._calibration.fingerprint import fingerprint
+from quantizer._calibration.summary import Form, KeptSample, Summary
+from quantizer._data import DataOptions, script_files
+from quantizer._errors import DataError
+from quantizer._files import StrPath
+from quantizer._notices import Notice, logged
+from quantizer._parallel.workers import Workers
+from quantizer._pipeline.forms import prepared_forms
+from quantizer._pipeline.gathering import earlier_conventions, gather, unused_data_options
+from quantizer._pipeline.loading import ModelFile
+from quantizer._pipeline.samples import open_samples
+from quantizer._pipeline.saved import Saved, lasting_names
+
+
+def calibrate(
+    model: ModelFile,
+    calib: Any,
+    saved: Sequence[Saved],
+    reading: DataOptions,
+    keep: int,
+    target: StrPath | None,
+    workers: Workers,
+) -> tuple[Summary, list[Path], list[str]]:
+    """Also gives the files that were read, and the warnings."""
+    if calib is None and not saved:
+        raise DataError("give some typical inputs with --calib (calib= in Python), or statistics to merge")
+    original, earlier = model.module, earlier_conventions(saved)
+    stream = (
+        None
+        if calib is None
+        else open_samples(original, calib, reading, skip_nonfinite=True, earlier=earlier)
+    )
+
+    forms, left_out = prepared_forms(model, target)
+    methods = {form: [EVERY_METHOD] * len(watched_tensors(form)) for form in forms.values()}
+    observers, data = gather(original, methods, stream, saved, keep, workers)
+    keys = [entry.key for entry in _graph.entry_points(original)]
+    summary = Summary(
+        fingerprint(original),
+        {
+            key: Form(_names(form, original), own)
+            for (key, form), own in zip(forms.items(), observers, strict=True)
+        },
+        [KeptSample(s.label, keys.index(s.entry.key), s.arrays, s.is_batch, s.count) for s in data.samples],
+        min([keep, *(each.summary.keep for each in saved if each.summary.lacks_samples(keep))]),
+        data.seen,
+        data.ignored_files,
+        data.normalization,
+        data.warnings,
+    )
+
+    warnings = [*data.warnings, *(() if stream else unused_data_options(reading))]
+    if left_out and sum(sample.count for sample in data.samples) < data.seen:
+        text = (
+            f"this model is too large to measure for every target at once. For {', '.join(left_out)}, "
+            "give --target to have all of their tensors measured on all samples"
+        )
+        warnings.append(Notice("targets-left-out", text))
+    files = [file for each in (*saved, stream) if each for file in each.files]
+    return summary, [*model.sources, *files, *script_files(reading.preprocess)], logged(warnings)
+
+
+def _names(form: _graph.Model, original: _graph.Model) -> list[str]:
+    """Only the original's names are sure to mean the same values in every form."""
+    known = set(lasting_names([tensor for graph in original.graphs for tensor in graph.tensors]))
+    return [name if name in known else "" for name in lasting_names(watched_tensors(form))]

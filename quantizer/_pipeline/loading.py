@@ -1,0 +1,40 @@
+"""A model as it was read."""
+
+from pathlib import Path
+
+from quantizer._errors import ModelError
+from quantizer._evaluation import Runner
+from quantizer._formats import Content, format_of, read_model, write_model
+from quantizer._formats.content import read_content
+from quantizer._passes import mark_dequantization, prepare_as_reference
+
+
+class ModelFile:
+    """Nothing edits `module`. Each action works on a copy."""
+
+    def __init__(self, content: Content, path: Path | None = None) -> None:
+        self.content = content
+        self.name = path.name if path else None
+        self.sources = [path.absolute()] if path else []  # No output may replace them.
+        try:
+            self.module = read_model(content)
+        except ModelError as error:
+            raise ModelError(f"cannot load {path or 'the model'}: {error}") from error
+
+    @classmethod
+    def read(cls, path: Path) -> "ModelFile":
+        try:
+            content = read_content(path, format_of)
+        except ModelError as error:
+            raise ModelError(f"cannot load {path}: {error}") from error
+        except OSError as error:
+            raise ModelError(f"cannot load {path}: {error.strerror or error}") from error
+        return cls(content, path)
+
+
+def reference_runner(model: ModelFile, device: str = "litert") -> Runner:
+    """The float model as the yardstick for quantized ones."""
+    module = model.module.copy()
+    content = write_model(module) if prepare_as_reference(module) else model.content
+    mark_dequantization(module)
+    return Runner(module, content, device)

@@ -1,0 +1,82 @@
+"""Progress goes to the logger "quantizer": steps at INFO, and counts of samples at DEBUG."""
+
+import logging
+import sys
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+
+from quantizer._data import Sample, SampleStream
+from quantizer._text import counted, printable
+
+_log = logging.getLogger(__name__)
+_SECONDS_BETWEEN_LINES = 10
+
+
+def with_progress(stream: SampleStream, title: str) -> Generator[Sample, None, None]:
+    fed = 0
+    for sample in stream:
+        yield sample
+        fed += sample.count
+        done, total = fed - stream.repeats, stream.expected
+        _log.debug("%s: %d of %s samples", title, done, total or "?", extra={"bar": (title, done, total)})
+    _log.info("%s: %s done", title, counted(fed - stream.repeats, "sample"), extra={"is_milestone": True})
+
+
+@contextmanager
+def showing_progress(shown: bool) -> Iterator[None]:
+    """On stderr. Warnings are left to the caller, who finds them in the result."""
+    if not shown:
+        yield
+        return
+    logger = logging.getLogger("quantizer")
+    level, propagates = logger.level, logger.propagate
+    with closing(_Terminal() if sys.stderr.isatty() else _Lines()) as handler:
+        handler.addFilter(lambda record: record.levelno < logging.WARNING)
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        logger.propagate = False
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagates
+
+
+class _Terminal(logging.Handler):
+    """One line that changes: a bar, or the step at work."""
+
+    def __init__(self) -> None:
+        from tqdm import tqdm
+
+        super().__init__()
+        self._line = tqdm(bar_format="{desc}", unit=" samples", leave=False)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = self._line
+        if bar := getattr(record, "bar", None):
+            if line.bar_format:
+                line.reset()
+            line.bar_format, (line.desc, done, line.total) = None, bar
+            line.update(done - line.n)
+        else:
+            line.bar_format = "{desc}"
+            line.set_description_str(printable(record.getMessage()))
+
+    def close(self) -> None:
+        self._line.close()
+        super().close()
+
+
+class _Lines(logging.Handler):
+    """Where stderr is no terminal, a line now and then."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_line = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "is_milestone") or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
+            print(printable(record.getMessage()), file=sys.stderr)
+            self._last_line = time.monotonic()

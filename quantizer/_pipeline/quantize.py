@@ -1,0 +1,176 @@
+"""The main action: a float model and samples in, a verified and judged file out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from quantizer._algorithms.candidate import Built, Candidate
+from quantizer._data import DataOptions, SampleStream, script_files
+from quantizer._errors import DataError
+from quantizer._files import StrPath, check_destination, write_atomically
+from quantizer._graph import Model
+from quantizer._notices import Notice, logged
+from quantizer._numerics import DType
+from quantizer._parallel.workers import Workers
+from quantizer._pipeline.checking import Check
+from quantizer._pipeline.gathering import (
+    KEPT_SAMPLES,
+    calibration_for,
+    earlier_conventions,
+    unused_data_options,
+)
+from quantizer._pipeline.goals import Aim, spooled
+from quantizer._pipeline.loading import ModelFile, reference_runner
+from quantizer._pipeline.preparation import prepare
+from quantizer._pipeline.recipes import Recipe
+from quantizer._pipeline.samples import open_samples
+from quantizer._pipeline.saved import Saved
+from quantizer._pipeline.summary import page, report_on
+from quantizer._pipeline.tuning import Tuner
+from quantizer._pipeline.verdict import verdict_on, verdict_without_data
+from quantizer._planning import Plan, Settings, cut_masks, needs_data
+from quantizer._reporting import Report
+from quantizer._reporting.report import Goal
+from quantizer._runtime.control import has_state
+from quantizer._tuning.holdout import split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """All that the user asked for, checked."""
+
+    settings: Settings
+    recipe: Recipe
+    effort: str
+    ranges: str | None
+    aim: Aim
+    reading: DataOptions
+    workers: Workers
+    report: StrPath | None
+    save_recipe: StrPath | None
+    profiles: list[Path]
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    calib: SampleStream | None
+    eval: SampleStream | None
+    files: list[Path]  # No output may replace them.
+
+
+def quantize(
+    original: ModelFile, calib: Any, saved: Sequence[Saved], request: Request
+) -> tuple[Built, Report, list[Path]]:
+    """Also gives the files that were read."""
+    settings, aim, effort, has_ranges = request.settings, request.aim, request.effort, bool(request.ranges)
+    module = prepare(original, settings)
+    choices = request.recipe.choices(original.module, module)
+    needs_ranges = needs_data(settings, choices)
+    inputs = _open_inputs(original, module, calib, saved, request, needs_ranges)
+    open_reference = partial(reference_runner, original)
+    gauge = aim.gauge(open_reference, [spooled(inputs.eval)]) if inputs.eval else None
+
+    calibration = calibration_for(
+        module,
+        inputs.calib,
+        saved,
+        ranges=request.ranges or "minmax",
+        ranges_by_tensor=choices.ranges,
+        needs_ranges=needs_ranges,
+        workers=request.workers,
+        keep=max(KEPT_SAMPLES[effort], KEPT_SAMPLES["default"] * aim.is_set),
+    )
+    plan = Plan(settings, calibration.observed, choices=choices)
+    cut_masks(module, plan)
+
+    check = Check(open_reference, split(calibration.samples, has_state=has_state(module)))
+    tuner = Tuner(Candidate(module, plan), check, effort, has_ranges=has_ranges)
+    if aim.is_set and not gauge:
+        gauge = aim.gauge(open_reference, tuner.sample_sets)
+    tuning = tuner.run(gauge, is_replayable=bool(request.save_recipe))
+
+    if calibration.samples:
+        verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges)
+    else:
+        verdict = verdict_without_data(tuning, check, original)
+    goal = gauge(tuning.file.runner()) if gauge else None
+    warnings = [*calibration.warnings, *_warnings(request, inputs, tuning.file), *tuning.warnings]
+    warnings = logged([*warnings, *verdict.warnings, *_missed(goal, settings)])
+    report = report_on(original, calibration, tuning, verdict, effort, request.ranges, goal, warnings)
+
+    if request.report:
+        write_atomically(request.report, page(original, tuning.file, check.samples, report).encode())
+    if request.save_recipe:
+        recipe = request.recipe.text_with(tuning.raised, original.module, module)
+        write_atomically(request.save_recipe, recipe.encode())
+    return tuning.file, report, inputs.files
+
+
+def _open_inputs(
+    original: ModelFile,
+    module: Model,
+    calib: Any,
+    saved: Sequence[Saved],
+    request: Request,
+    needs_ranges: bool,
+) -> _Inputs:
+    """Refuses at once what would otherwise fail after the work."""
+    reading, aim = request.reading, request.aim
+    if calib is None and not saved and needs_ranges:
+        raise DataError(_why_data_is_needed(request.settings))
+    # For the prepared model, since the target may have fixed an open batch, and then batches must be cut up.
+    opened = partial(open_samples, module.copy(), skip_nonfinite=True)
+    stream = None if calib is None else opened(calib, reading, earlier=earlier_conventions(saved))
+    labelled = None
+    if aim.data is not None:
+        earlier = earlier_conventions(saved, stream)
+        labelled = opened(aim.data, replace(reading, samples=None), with_labels=True, earlier=earlier)
+
+    files = [*original.sources, *request.recipe.files, *request.profiles, *script_files(reading.preprocess)]
+    files += [file for each in (*saved, stream, labelled) if each for file in each.files]
+    for path in filter(None, (request.report, request.save_recipe)):
+        check_destination(path, files)
+    if (request.report or aim.is_set) and stream is None and not any(each.samples for each in saved):
+        raise DataError(f"{'--report' if request.report else 'a goal'} needs samples: give some with --calib")
+    return _Inputs(stream, labelled, files)
+
+
+def _why_data_is_needed(settings: Settings) -> str:
+    remedy = "give some typical inputs with --calib (calib= in Python)"
+    if not settings.scheme.needs_data:
+        return f"the recipe needs calibration data: {remedy}"
+    return (
+        f"{settings.scheme.name} needs calibration data: {remedy}, "
+        "or choose a scheme that needs none (dynamic, w8, w4 or fp16)"
+    )
+
+
+def _warnings(request: Request, inputs: _Inputs, file: Built) -> Iterator[str]:
+    if inputs.eval:
+        yield from (Notice(each.code, f"in the evaluation data: {each}") for each in inputs.eval.warnings())
+    elif not inputs.calib:
+        yield from unused_data_options(request.reading)
+    if request.ranges and not file.plan.needs_data:
+        yield Notice(
+            "unused-option", "--ranges has no effect, since this scheme leaves the activations in float"
+        )
+    yield from file.plan.warnings
+    if (target := request.settings.target).is_accelerator:
+        from quantizer._pipeline.simulate import fallbacks_of  # Only these targets need the simulator.
+
+        yield from (
+            Notice("left-to-cpu", f"left to the CPU: {line}") for line in fallbacks_of(file.model, target)
+        )
+
+
+def _missed(goal: Goal | None, settings: Settings) -> list[Notice]:
+    if goal is None or goal.is_met:
+        return []
+    message = f"the goal was not reached, and this is the best model found: {goal}"
+    if settings.widest is not DType.FLOAT32:
+        message += f"; the fallback allows nothing above {settings.widest}"
+    if 8 in (settings.input_type.bits, settings.output_type.bits):
+        message += "; 8-bit inputs and outputs add noise of their own (see --io-type)"
+    return [Notice("goal-missed", message)]
