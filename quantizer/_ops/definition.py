@@ -34,6 +34,7 @@ class Weights:
     channel_axis: int
     bias_position: int
     needs_bias: bool = False  # The integer kernel refuses to run without one.
+    int4_version: int | None = None  # With int8 data and int4 weights. None: there is no such kernel.
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Operator:
         dtype = node.input(self.data_positions(node)[0]).dtype if self.constraint else None
         versions = self.versions
         version = versions.other if dtype is None else versions.of(dtype) or versions.int8
+        if dtype is DType.INT8 and self.weights and node.input(self.weights.position).dtype is DType.INT4:
+            version = self.weights.int4_version or version
         return max(version, (versions.by_feature and versions.by_feature(node)) or 0)
 
 

@@ -37,14 +37,14 @@ from quantizer._ops.window import Window
 _INT32_CODE, _INT64_CODE = 2, 4
 _ASYMMETRIC_INPUTS = {"asymmetric_quantize_inputs": True}
 _WEIGHT_TYPES = {
-    DType.INT8: (DType.INT8,),
+    DType.INT8: (DType.INT4, DType.INT8),
     DType.UINT8: (DType.UINT8,),
     DType.INT16: (DType.INT8, DType.INT16),
 }
 
-CONV_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2, needs_bias=True)
-DEPTHWISE_WEIGHTS = Weights(position=1, channel_axis=3, bias_position=2, needs_bias=True)
-DENSE_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2)
+CONV_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2, needs_bias=True, int4_version=7)
+DEPTHWISE_WEIGHTS = Weights(position=1, channel_axis=3, bias_position=2, needs_bias=True, int4_version=7)
+DENSE_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=2, int4_version=10)
 TRANSPOSED_WEIGHTS = Weights(position=1, channel_axis=0, bias_position=3)
 
 
@@ -244,7 +244,7 @@ OPERATORS = [
     Operator(
         "CONV_2D",
         Constraint.WEIGHTED,
-        Versions(3, 4, by_feature=_conv_version, runtimes={4: "2.3.0", 5: "2.4.0", 6: "2.9.0"}),
+        Versions(3, 4, by_feature=_conv_version, runtimes={4: "2.3.0", 5: "2.4.0", 6: "2.9.0", 7: "2.11.0"}),
         _layer_kernel(products.conv_sums, CONV_WEIGHTS, rank=4),
         products.conv_shape,
         options_table="Conv2DOptions",
@@ -255,7 +255,9 @@ OPERATORS = [
     Operator(
         "DEPTHWISE_CONV_2D",
         Constraint.WEIGHTED,
-        Versions(3, 5, by_feature=_depthwise_version, runtimes={4: "2.2.0", 5: "2.3.0", 6: "2.3.0"}),
+        Versions(
+            3, 5, by_feature=_depthwise_version, runtimes={4: "2.2.0", 5: "2.3.0", 6: "2.3.0", 7: "2.11.0"}
+        ),
         _layer_kernel(products.depthwise_sums, DEPTHWISE_WEIGHTS, rank=4),
         products.depthwise_shape,
         options_table="DepthwiseConv2DOptions",
@@ -279,7 +281,15 @@ OPERATORS = [
             4,
             7,
             by_feature=_dense_version,
-            runtimes={5: "2.0.0", 6: "2.1.0", 7: "2.3.0", 9: "2.3.0", 11: "2.15.0", 12: "2.17.0"},
+            runtimes={
+                5: "2.0.0",
+                6: "2.1.0",
+                7: "2.3.0",
+                9: "2.3.0",
+                10: "2.11.0",
+                11: "2.15.0",
+                12: "2.17.0",
+            },
         ),
         _layer_kernel(products.dense_sums, DENSE_WEIGHTS, rank=2),
         products.dense_shape,

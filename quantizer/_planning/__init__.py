@@ -2,7 +2,7 @@
 
 from quantizer._planning.masks import cut_masks
 from quantizer._planning.materialize import materialize
-from quantizer._planning.plan import FALLBACKS, IO_TYPES, Plan, Settings, needs_data
+from quantizer._planning.plan import FALLBACKS, IO_TYPES, Plan, Settings, WeightFormat, needs_data
 from quantizer._planning.precision import precisions_for
 from quantizer._planning.schemes import SCHEMES, Scheme
 from quantizer._planning.solve import solve
@@ -18,6 +18,7 @@ __all__ = [
     "Scheme",
     "Settings",
     "Violation",
+    "WeightFormat",
     "cut_masks",
     "materialize",
     "needs_data",

@@ -104,8 +104,8 @@ class _Editor:
         return self._forms[tensor, params]
 
     def _needs_detour(self, *types: DType) -> bool:
-        """TFLite has no kernel between these two."""
-        return set(types) == {DType.UINT8, DType.INT16} and self._plan.settings.target.format == "tflite"
+        """LiteRT has no kernel between these two."""
+        return set(types) == {DType.UINT8, DType.INT16} and self._plan.settings.target.kernels.like_litert
 
     def _fill(self, form: Tensor, constant: Tensor, params: QParams) -> None:
         if params.dtype.bits > 16:  # A bias, which may have been stored with further axes of 1.

@@ -23,10 +23,6 @@ class Extents(NamedTuple):
     high: Array
     total: Array  # Of the magnitudes.
 
-    @property
-    def largest(self) -> Array:
-        return np.asarray(np.maximum(-self.low, self.high))
-
 
 def _remembered(measure: Callable[..., _Result]) -> Callable[..., _Result]:
     """For as long as the tensor's bytes, which never change, are alive."""

@@ -37,6 +37,15 @@ class Settings:
         return max(self.scheme.activations, self.fallback, key=lambda dtype: dtype.bits)
 
 
+class WeightFormat(NamedTuple):
+    """How a node's weights are stored, whatever the type of its activations."""
+
+    dtype: DType
+    granularity: str | None = None  # None leaves it to the target.
+    block_size: int = 0  # Of int4 weights, if they come in blocks.
+    is_hybrid: bool = False  # With float activations, the kernel itself is to read the quantized weights.
+
+
 class Choice(NamedTuple):
     params: QParams
     reason: str  # For people to read. No decision rests on it.
@@ -53,9 +62,11 @@ class Plan:
     # Taken as they are for a layer's weights, unless the bias would not fit.
     weight_params: dict[Node, QParams] = field(default_factory=dict)
     choices: Choices = field(default_factory=Choices)  # A recipe's.
+    requested_weights: dict[Node, WeightFormat] = field(default_factory=dict)  # They win over any scheme.
 
     # Precision.
-    types: dict[Node, DType] = field(default_factory=dict)
+    types: dict[Node, DType] = field(default_factory=dict)  # Of the activations.
+    weights: dict[Node, WeightFormat] = field(default_factory=dict)
     reasons: dict[Node, Reason] = field(default_factory=dict)  # Why a node is not of the scheme's type.
     uncounted: set[Node] = field(default_factory=set)  # SUMs whose number of terms the file does not fix.
     passages: dict[Passage, DType] = field(default_factory=dict)
@@ -100,6 +111,7 @@ class Plan:
                 ranges=_moved(choices.ranges, tensors),
                 named=set(_moved(dict.fromkeys(choices.named), nodes)),
             ),
+            _moved(self.requested_weights, nodes),
             refusals=refusals,
             repairs=self.repairs[:repairs],
             warnings=self.warnings[:warnings],
@@ -116,14 +128,6 @@ class Plan:
         if tensor.is_constant:
             return Range.of(tensor.value) or Range(0.0, 0.0)
         return self.observed[tensor].chosen
-
-    def granularity_of(self, node: Node) -> str | None:
-        """What the user asked for, if anything."""
-        return self.choices.granularities.get(node, self.settings.granularity)
-
-    def block_size_of(self, node: Node) -> int:
-        default = 0 if node in self.choices.granularities else self.settings.block_size
-        return self.choices.block_sizes.get(node, default)
 
     def pinned(self, tensor: Tensor, dtype: DType) -> Choice | None:
         if (pin := self.choices.pins.get(tensor)) is None:

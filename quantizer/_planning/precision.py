@@ -135,9 +135,9 @@ def _raise_precision(plan: Plan, sensitive: dict[Node, Reason]) -> None:
         if node.op in SHAPE_READERS:
             continue
         types = precisions_for(node, plan)
-        # A layer with weights keeps them small in int16. But onert would no longer run a Circle file.
+        # A layer with weights keeps them small in int16.
         stays_integer = definition_of(node).weights and (
-            plan.settings.target.format == "tflite" or plan.types[node] is DType.INT16
+            plan.settings.target.kernels.mixed_int16 or plan.types[node] is DType.INT16
         )
         if reason.cause is Cause.RAW_UNITS and may_scale_in_float(node, plan):
             _assign(node, DType.FLOAT32, reason, plan)

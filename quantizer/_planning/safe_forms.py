@@ -21,7 +21,7 @@ _PLAIN = {"fused_activation_function": 0}  # Vela needs the table of options to 
 def has_safe_form(node: Node, dtype: DType, target: Target) -> bool:
     if node.op == "SUM":
         return bool(reduced_count(node))
-    if target.format != "tflite" or dtype.bits != 8:
+    if not target.kernels.like_litert or dtype.bits != 8:
         return False
     if node.op == "SOFTMAX":
         return not WIDEST_FINE_SOFTMAX < row_length(node) < math.inf
@@ -54,7 +54,7 @@ def _steps(node: Node, dtype: DType, target: Target) -> list[Node]:
     if not has_safe_form(node, dtype, target):
         return []
     if node.op == "SUM":
-        is_right = dtype is DType.INT16 and target.format == "circle"
+        is_right = dtype is DType.INT16 and not target.kernels.like_litert
         return [] if is_right else _sum_as_mean(node)
     is_fixed = node.output.params == OPERATORS[node.op].fixed_params(dtype)
     if node.output.dtype is not dtype or (is_fixed and not kernel_fault(node, dtype)):

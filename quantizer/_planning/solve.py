@@ -5,7 +5,6 @@ from quantizer._graph.interface import entry_graphs
 from quantizer._numerics import DType, QParams, Range
 from quantizer._ops import Constraint
 from quantizer._ops.arithmetic import COMPARISONS, is_comparable
-from quantizer._planning.compression import compress_weights
 from quantizer._planning.plan import (
     Choice,
     Plan,
@@ -18,6 +17,7 @@ from quantizer._planning.precision import choose_precision
 from quantizer._planning.propagation import dictated_params, propagate_backward, propagate_forward
 from quantizer._planning.requests import check_pins
 from quantizer._planning.support import rules_for, terms_of
+from quantizer._planning.weight_formats import choose_weight_formats
 from quantizer._planning.weights import WeightPlanner
 
 # Kernels refuse to scale a result up by 128 or 256, and a finer output scale would gain nothing.
@@ -31,6 +31,7 @@ def solve(model: Model, plan: Plan) -> None:
     plan.notes_before_solving = len(plan.repairs), len(plan.warnings)
     plan.results = {tensor for graph in model.graphs for tensor in graph.outputs}
     choose_precision(model, plan)
+    choose_weight_formats(model, plan)
     weights = WeightPlanner(plan)
     for _ in range(_MAX_ROUNDS):
         plan.stored, plan.reads, plan.returns = {}, {}, {}
@@ -43,10 +44,10 @@ def solve(model: Model, plan: Plan) -> None:
             break
     for graph in entry_graphs(model):
         _choose_interface(graph, plan)
-    weights.finish()
     check_pins(plan)
     _report_odd_tensors(plan)
-    compress_weights(model, plan)
+    weights.choose_for_floats(model)
+    weights.report()
 
 
 def seed_outputs(plan: Plan) -> None:
@@ -82,7 +83,7 @@ def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
             choice = Choice(params, f"what the kernel of {node.op} accepts")
         plan.reads[Use(node, position)] = choice
     if definition.weights:
-        weights.choose(node, definition.weights, plan.reads[Use(node, positions[0])].params)
+        weights.choose_for_integers(node, definition.weights, plan.reads[Use(node, positions[0])].params)
 
 
 def _compared_as(node: Node, plan: Plan) -> Choice:

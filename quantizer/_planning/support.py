@@ -18,12 +18,9 @@ from quantizer._planning.schemes import integer_scheme
 from quantizer._reasons import Cause, Reason
 from quantizer._targets import Rules, Target, load_target, obstacle_to
 
-# ONE quantizes these too, though LiteRT has no kernel for them that we trust.
-_ONLY_IN_ONE = ("CEIL", "COS", "DIV", "ELU", "FLOOR", "NEG", "SIN", "SQUARE")
-
 
 def _definition(node: Node, plan: Plan) -> Operator:
-    if node.op in _ONLY_IN_ONE and plan.settings.target.format == "circle":
+    if node.op in plan.settings.target.kernels.extra_operators:
         return replace(definition_of(node), constraint=Constraint.FREE, data=None)
     return definition_of(node)
 
@@ -85,10 +82,10 @@ def refusal(node: Node, dtype: DType, plan: Plan) -> Reason | None:
 def _refusal(node: Node, dtype: DType, target: Target, plan: Plan) -> Reason | None:
     if dtype is not DType.FLOAT32 and (reason := _obstacle(node, plan)):
         return reason
-    if (node.op, dtype, target.format) == ("HARD_SWISH", DType.INT16, "tflite"):  # It becomes these two.
+    if (node.op, dtype) == ("HARD_SWISH", DType.INT16) and target.kernels.like_litert:  # It becomes these.
         steps = (Node(op, node.inputs * 2, node.outputs) for op in ("ADD", "MUL"))
         return next(filter(None, (_kernel_refusal(step, dtype, target) for step in steps)), None)
-    if node.op == "SUM" and dtype is not DType.FLOAT32 and target.format == "tflite":
+    if node.op == "SUM" and dtype is not DType.FLOAT32 and target.kernels.like_litert:
         if node in plan.uncounted:
             return _unsupported("a quantized SUM is written as a MEAN, which needs a fixed number of terms")
         if dtype is DType.INT16:  # It becomes this and a MUL.
@@ -106,7 +103,7 @@ def _kernel_refusal(node: Node, dtype: DType, target: Target) -> Reason | None:
             return _unsupported(f"{target.name} has no {dtype} scheme")
         if dtype is DType.UINT8 and definition.needs_zero_offset:
             return _unsupported("it fills with the integer 0, which in uint8 does not stand for zero")
-        if target.format != "circle" and not definition.versions.of(dtype):  # ONE quantizes every operator.
+        if target.kernels.like_litert and not definition.versions.of(dtype):
             return _unsupported(f"it has no {dtype} kernel")
         if fault := _unavoidable_fault(node, dtype, target):
             return _unsupported(fault)
@@ -115,11 +112,11 @@ def _kernel_refusal(node: Node, dtype: DType, target: Target) -> Reason | None:
 
 
 def _unavoidable_fault(node: Node, dtype: DType, target: Target) -> str | None:
-    if target.format == "circle":
-        return (
-            "onert computes it wrongly in uint8" if (node.op, dtype) == ("NOT_EQUAL", DType.UINT8) else None
-        )
-    return None if target.is_accelerator or has_safe_form(node, dtype, target) else kernel_fault(node, dtype)
+    if dtype is DType.UINT8 and node.op in target.kernels.wrong_in_uint8:
+        return f"{target.kernels.runtime} computes it wrongly in uint8"
+    if not target.kernels.like_litert or target.is_accelerator or has_safe_form(node, dtype, target):
+        return None
+    return kernel_fault(node, dtype)
 
 
 def rules_for(node: Node, plan: Plan) -> Rules:

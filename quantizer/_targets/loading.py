@@ -6,13 +6,23 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import asdict
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from quantizer._errors import OptionError
-from quantizer._targets.profile import Costs, Defaults, FixedOutput, Memory, Partitions, Rules, Target
+from quantizer._targets.profile import (
+    Costs,
+    Defaults,
+    FixedOutput,
+    Kernels,
+    Memory,
+    Partitions,
+    Rules,
+    Target,
+)
 from quantizer._text import read_text
 
 BUILT_IN = (
@@ -28,7 +38,9 @@ _FOLDER = Path(__file__).with_name("profiles")
 _SIZE_LIMIT = 1_000_000
 _LONGEST_CHAIN = 32
 _KINDS_OF_STEP = ("ARRAY", "OTHER", "INTERLEAVE", "SOFTMAX_ROW")
-_FREE_TEXT = ("extends", "name", "description")
+_FREE_TEXT = ("extends", "name", "description", "runtime")
+_OPERATOR_LISTS = ("extra_operators", "wrong_in_uint8", "right_in_uint8")
+_TARGET_OF_FORMAT = {"tflite": "litert", "circle": "circle"}
 
 Table = dict[str, Any]
 
@@ -83,7 +95,13 @@ def _checked(path: Path) -> Target:
 
 def _build(table: Table) -> Target:
     common = table.get("every_operator", {})
-    kinds = {"defaults": Defaults, "partitions": Partitions, "memory": Memory, "costs": Costs}
+    kinds = {
+        "defaults": Defaults,
+        "kernels": Kernels,
+        "partitions": Partitions,
+        "memory": Memory,
+        "costs": Costs,
+    }
     parts: Table = {key: kind(**_frozen(table.get(key, {}))) for key, kind in kinds.items()}
     parts["every_operator"] = _rules(common, {})
     parts["operators"] = {op: _rules(common, own) for op, own in table.get("operators", {}).items()}
@@ -114,6 +132,8 @@ def _resolve(path: Path, heirs: tuple[Path, ...]) -> Table:
     if own.setdefault("version", 1) != 1:
         raise OptionError(f"profile {path} has version {own['version']!r}, and only 1 is read")
     own = {"name": path.stem, "description": ""} | own
+    if path.parent != _FOLDER and (plain := _TARGET_OF_FORMAT.get(str(own.get("format")))):
+        own = _merge({"kernels": asdict(load_target(plain).kernels)}, own)
     if not isinstance(parent := own.get("extends"), str):
         return own
     try:
@@ -136,7 +156,9 @@ def _fold_case(value: Any, key: str = "") -> Any:
         return {fold(name): _fold_case(each, name.lower()) for name, each in value.items()}
     if isinstance(value, list):
         return [_fold_case(each, key) for each in value]
-    return value.lower() if isinstance(value, str) and key not in _FREE_TEXT else value
+    if not isinstance(value, str) or key in _FREE_TEXT:
+        return value
+    return _operator_name(value) if key in _OPERATOR_LISTS else value.lower()
 
 
 def _operator_name(name: str) -> str:
@@ -157,6 +179,8 @@ def _check_names(target: Target, path: Path) -> None:
 
     operators = [*filter(str.isupper, vars(schema.BuiltinOperator)), *load_target("circle").operators]
     check("operator", target.operators, operators)
+    for key in _OPERATOR_LISTS:
+        check("operator", getattr(target.kernels, key), operators)
     check("operator", target.costs.steps, [*operators, *_KINDS_OF_STEP])
     tables = [kind() for name, kind in vars(schema).items() if name.endswith("OptionsT")]
     options = [re.sub("(?=[A-Z])", "_", field).lower() for table in tables for field in vars(table)]

@@ -136,6 +136,28 @@ class Defaults(_Table):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Kernels(_Table):
+    """What the CPU kernels that run the file can do. Setting `format` resets these to that format's."""
+
+    runtime: str = "LiteRT"
+    """Their name in messages."""
+    like_litert: bool = True
+    """Whether they have the types and the faults of LiteRT's. If not, an operator takes every scheme."""
+    hybrid: bool = True
+    """Whether float operators read quantized weights. If not, a DEQUANTIZE stands between them."""
+    per_channel_uint8: bool = False
+    """Whether uint8 weights may be per-channel."""
+    mixed_int16: bool = True
+    """Whether a sensitive layer of an 8-bit model may become int16. If not, float is preferred."""
+    extra_operators: tuple[str, ...] = ()
+    """Operators to quantize that would stay float in LiteRT."""
+    wrong_in_uint8: tuple[str, ...] = ()
+    """Operators that are never given that type."""
+    right_in_uint8: tuple[str, ...] = ()
+    """If there are any, a warning names the other uint8 operators, and a per-channel FULLY_CONNECTED."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Partitions(_Table):
     limit: Limit = None
     """How many the accelerator takes."""
@@ -217,6 +239,7 @@ class Target(_Table):
     the operators that compute a RESHAPE's size from shapes."""
     schemes: Annotated[tuple[SchemeName, ...], MinLen(1)] = ("int8",)
     defaults: Defaults = field(default_factory=Defaults)
+    kernels: Kernels = field(default_factory=Kernels)
     partitions: Partitions = field(default_factory=Partitions)
     memory: Memory = field(default_factory=Memory)
     costs: Costs = field(default_factory=Costs)

@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 
 import quantizer
-from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, Parsed, outputs_of, sqnr, worst_sqnr
+from quantizer._algorithms.candidate import Candidate, build
+from quantizer._numerics import DType
+from quantizer._planning import WeightFormat
+from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, outputs_of, sqnr, worst_sqnr
 from tests.support.net import SAME, Net, pack, unpack
-from tests.support.planning import quantize_fast
+from tests.support.planning import calibrated, quantize_fast
 
 WINDOW = {"padding": SAME, "strideW": 1, "strideH": 1}
 # The shape of the weights, the axis of their 4 output channels, and the positions of weights and bias.
@@ -90,3 +93,34 @@ def test_weights_that_are_not_finite_are_refused():
     model, samples, _ = layer("CONV_2D", [np.nan, 1, 1, 1], [0.0] * 4)
     with pytest.raises(quantizer.ModelError, match="NaN or infinity"):
         quantize_fast(model, samples)
+
+
+@pytest.mark.parametrize("granularity", ["channel", "layer"])
+@pytest.mark.parametrize(
+    ("code", "version"), [("CONV_2D", 7), ("DEPTHWISE_CONV_2D", 7), ("FULLY_CONNECTED", 10)]
+)
+def test_int4_weights_run_under_static_int8_activations(code, version, granularity):
+    model, samples, _ = layer(code, np.ones(4), np.float32([0.5, -1, 0, 2]))
+    graphs, plan = calibrated(model, samples)
+    plan.requested_weights = dict.fromkeys(graphs.nodes(), WeightFormat(DType.INT4, granularity))
+    content = build(Candidate(graphs, plan)).content[:]
+
+    operator = Parsed(content).one(code)
+    assert [tensor.type for tensor in operator.inputs] == ["int8", "int4", "int32"]
+    assert (operator.version, len(operator.inputs[1].scales)) == (
+        version,
+        4 if granularity == "channel" else 1,
+    )
+    assert worst_sqnr(model, content, samples) > 17
+    judge = LiteRT(content, REFERENCE)
+    for device in ("reference", "cpu"):
+        (actual,) = quantizer.Runtime(content, device, strict=True).run(samples[0]).values()
+        np.testing.assert_array_equal(actual, judge.raw(samples[0])[0], strict=True)
+
+
+def test_weights_for_which_there_is_no_kernel_are_refused():
+    model, samples, _ = layer("TRANSPOSE_CONV", np.ones(4), np.zeros(4))
+    graphs, plan = calibrated(model, samples)
+    plan.requested_weights = dict.fromkeys(graphs.nodes(), WeightFormat(DType.INT4))
+    with pytest.raises(quantizer.ModelError, match="cannot have int4 weights with int8 data"):
+        build(Candidate(graphs, plan))

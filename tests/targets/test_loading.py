@@ -103,3 +103,25 @@ def test_a_profile_extends_a_file_beside_it(tmp_path):
 def test_a_bad_profile_is_refused_with_its_cause(text, message, tmp_path):
     with pytest.raises(quantizer.OptionError, match=message):
         load_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "like"),
+    [
+        ('format = "circle"\nunlisted_operators = true', "circle"),
+        ('extends = "litert"\nformat = "circle"', "circle"),
+        ('extends = "circle"', "circle"),
+        ('extends = "circle"\nformat = "tflite"', "litert"),
+    ],
+)
+def test_a_profile_without_a_table_of_kernels_has_those_of_its_format(text, like, tmp_path):
+    (tmp_path / "own.toml").write_text(text)
+    assert load_target(tmp_path / "own.toml").kernels == load_target(like).kernels
+
+
+def test_a_profile_can_change_one_fact_about_its_kernels(tmp_path):
+    (tmp_path / "own.toml").write_text(
+        'extends = "circle"\nformat = "circle"\nkernels.wrong_in_uint8 = ["add"]'
+    )
+    kernels = load_target(tmp_path / "own.toml").kernels
+    assert (kernels.wrong_in_uint8, kernels.per_channel_uint8) == (("ADD",), True)

@@ -1,0 +1,134 @@
+"""Which weights each node has, in what type and granularity, and whether its kernel reads them so."""
+
+import math
+from typing import NamedTuple
+
+from quantizer._errors import ModelError
+from quantizer._graph import Model, Node, Tensor, Use
+from quantizer._numerics import DType, QParams
+from quantizer._ops import definition_of
+from quantizer._ops.integer import fused_activation
+from quantizer._passes.editing import is_plain_float
+from quantizer._planning.plan import Plan, WeightFormat
+from quantizer._planning.requests import scheme_in_recipe
+from quantizer._planning.schemes import SCHEMES, Scheme, integer_scheme
+from quantizer._planning.support import rules_for
+
+_RECURRENT = ("LSTM", "RNN")
+
+
+class Constant(NamedTuple):
+    use: Use
+    axis: int | None  # Of its channels. None for one that is no matrix of weights.
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.use.node.input(self.use.position)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.tensor.shape)
+
+
+def choose_weight_formats(model: Model, plan: Plan) -> None:
+    """Once the activation types are known. A request wins over the recipe, and that over the scheme."""
+    for node in model.nodes():
+        if node in plan.types and not definition_of(node).weights:
+            continue
+        if chosen := plan.requested_weights.get(node) or _preset_format(node, plan):
+            if node in plan.types and not _has_integer_kernel(node, chosen.dtype, plan):
+                raise ModelError(f"{node} cannot have {chosen.dtype} weights with {plan.types[node]} data")
+            plan.weights[node] = chosen
+
+
+def _preset_format(node: Node, plan: Plan) -> WeightFormat | None:
+    if (scheme := _scheme_of(node, plan)) is None:
+        return None
+    choices, settings = plan.choices, plan.settings
+    granularity = choices.granularities.get(node, settings.granularity)
+    # A scale takes 12 bytes of the file, so on the few weights of such a channel 4 bits save little.
+    if scheme.weights is DType.INT4 and node.op == "DEPTHWISE_CONV_2D" and node not in choices.named:
+        return WeightFormat(DType.INT8, granularity)
+    block_size = choices.block_sizes.get(node, 0 if node in choices.granularities else settings.block_size)
+    return WeightFormat(scheme.weights, granularity, block_size, scheme.is_hybrid)
+
+
+def _scheme_of(node: Node, plan: Plan) -> Scheme | None:
+    """The preset that suits the node's activation type. None leaves its weights float."""
+    scheme = scheme_in_recipe(node, plan) if node in plan.choices.types else plan.settings.scheme
+    activations = plan.types.get(node, DType.FLOAT32)
+    if scheme and scheme.activations is activations:
+        return scheme
+    if activations.is_integer:
+        return integer_scheme(activations, plan.settings.target)
+    if scheme is SCHEMES["int16x8"] and node.op == "EMBEDDING_LOOKUP" and rules_for(node, plan).hybrid:
+        return SCHEMES["w8"]  # It has no int16 kernel, and its table is weights.
+    return None
+
+
+def _has_integer_kernel(node: Node, weights: DType, plan: Plan) -> bool:
+    activations, roles = plan.types[node], definition_of(node).weights
+    if roles and (activations, weights) == (DType.INT8, DType.INT4):
+        return bool(roles.int4_version) and node.input(roles.position).is_constant
+    schemes = (SCHEMES[name] for name in plan.settings.target.schemes)
+    usual = integer_scheme(activations, plan.settings.target)
+    return any((each.activations, each.weights) == (activations, weights) for each in (usual, *schemes))
+
+
+def float_constants(node: Node) -> list[Constant]:
+    """Those that could be stored in fewer bits while the node computes in float."""
+    definition, is_recurrent = definition_of(node), node.op.endswith(_RECURRENT)
+    if not (definition.kernel or is_recurrent) or node.options.get("weights_format"):
+        return []
+    axes: dict[int, int] = {}
+    if definition.weights:
+        axes = {definition.weights.position: definition.weights.channel_axis}
+    elif node.op == "BATCH_MATMUL":  # Rows of the left matrix, and columns of the right one.
+        axes = {0: -1 if node.options.get("adj_x") else -2, 1: -2 if node.options.get("adj_y") else -1}
+    elif node.op in ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"):
+        axes = {definition.data_positions(node)[0]: node.options.get("axis", 0)}
+    elif is_recurrent:
+        axes = dict.fromkeys(range(1, len(node.inputs)), 0)
+    return [
+        Constant(Use(node, at), axes[at] % len(t.shape) if at in axes and len(t.shape) > 1 else None)
+        for at, t in enumerate(node.inputs)
+        if t and is_plain_float(t) and 0 not in t.shape
+    ]
+
+
+def block_refusal(node: Node, plan: Plan) -> str | None:
+    """Why the node's int4 weights cannot have the blocks that it asks for."""
+    size, target = plan.weights[node].block_size, plan.settings.target
+    if not (target.kernels.hybrid and rules_for(node, plan).hybrid):
+        return f"{target.name} has no kernels for blocks"
+    if node.op not in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") or len(node.input(1).shape) != 2:
+        return "only FULLY_CONNECTED and EMBEDDING_LOOKUP have kernels for blocks"
+    if size % 32 or node.input(1).shape[1] % size:
+        return f"its rows of {node.input(1).shape[1]} are not made of such blocks, in multiples of 32"
+    if node in plan.types or (node.op == "FULLY_CONNECTED" and not _takes_hybrid_weights(node)):
+        return "its kernel for blocks does not take these operands"
+    return None
+
+
+def is_read_quantized(weights: Constant, params: QParams, plan: Plan) -> bool:
+    """By a float operator. Where a hybrid kernel is missing or wrong, a DEQUANTIZE does the same job."""
+    node, shape = weights.use.node, weights.tensor.shape
+    if params.block:
+        return True
+    if not (params.dtype.is_integer and plan.settings.target.kernels.hybrid and rules_for(node, plan).hybrid):
+        return False
+    if node.op == "EMBEDDING_LOOKUP":  # It expands only the rows that it needs, of whole bytes.
+        return len(shape) == 2 and shape[1] * params.dtype.bits % 8 == 0
+    if not plan.weights[node].is_hybrid or weights.use.position != 1 or not _takes_hybrid_weights(node):
+        return False
+    if node.op == "BATCH_MATMUL":
+        return len(shape) == 2 and not node.options.get("adj_y")
+    is_grouped = node.op == "CONV_2D" and node.input(0).shape[-1:] != shape[-1:]
+    return params.is_per_axis or not (is_grouped or node.op == "DEPTHWISE_CONV_2D")
+
+
+def _takes_hybrid_weights(node: Node) -> bool:
+    definition = definition_of(node)
+    if not (definition.weights or node.op == "BATCH_MATMUL") or fused_activation(node) is None:
+        return False
+    return node.output.dtype is node.input(definition.data_positions(node)[0]).dtype is DType.FLOAT32
