@@ -35,7 +35,7 @@ class Judgement:
 
     @property
     def margin_db(self) -> float:
-        """How far it is from being ruined. Negative if it is."""
+        """How far it is from needing a repair. Negative if it does."""
         return min(loss.margin_db for loss in self.losses)
 
 
@@ -60,9 +60,7 @@ class _HeadTally:
         finding = next(filter(None, (task.finding(self._sums) for task in self._tasks)))
         parts = [loss.part for loss in finding.losses if loss.part]
         # The largest share of an axis comes first, since it is the likeliest to be a quantity of its own.
-        ruined = sorted(
-            (loss for loss in finding.losses if loss.margin_db < 0), key=self._share, reverse=True
-        )
+        weak = sorted((loss for loss in finding.losses if loss.margin_db < 0), key=self._share, reverse=True)
         noise, signal, label = self._worst
         name, selection = self.head.name, self.head.in_front_of
         errors = OutputErrors(
@@ -74,7 +72,7 @@ class _HeadTally:
             kl=finding.kl,
             weak_slices=[
                 WeakSlice(axis=part.axis, start=part.start, stop=part.stop, **part.sums.figures())
-                for part in [loss.part for loss in ruined if loss.part][:_SLICES_SHOWN]
+                for part in [loss.part for loss in weak if loss.part][:_SLICES_SHOWN]
             ],
             worst_sample=label,
             # A quiet sample has little signal, which is no fault of the file.
@@ -82,7 +80,7 @@ class _HeadTally:
             least_sqnr_db=round(
                 min(each.sqnr_db for each in (self._sums.whole, *(p.sums for p in parts))), 2
             ),
-            ruin=f"{shorten(name)!r} {ruined[0].text}" if ruined else None,
+            ruin=next((f"{shorten(name)!r} {loss.text}" for loss in weak if loss.is_ruin), None),
             **self._sums.whole.figures() | {"cosine": round(self._cosines / self.samples, 6)},
         )
         return Judgement(errors, finding.losses)

@@ -14,6 +14,7 @@ _LONGEST_AXIS = 4096  # That is searched for slices.
 MOST_COLUMNS = 32  # Up to here each column is a quantity of its own. More make an embedding or a map.
 _CHANCE = 1e-3  # Along a longer axis, a run of indices is a slice if it is less likely than this.
 _ROUNDING = 1e-10  # Of the energy: a variation below it is that of float32 itself.
+_FEWEST_VALUES = 8  # For a mean that is worth taking off.
 _TERMS = 8
 
 
@@ -49,7 +50,9 @@ class Sums:
     def variation(self) -> Array:
         """The signal about each index's mean, which is what tells samples apart. A constant keeps all."""
         variation = self.signal - self.total**2 / np.maximum(self.count, 1)
-        return np.where(variation > _ROUNDING * self.signal, variation, self.signal)
+        return np.where(
+            (variation > _ROUNDING * self.signal) & (self.count >= _FEWEST_VALUES), variation, self.signal
+        )
 
     @property
     def sqnr_db(self) -> float:

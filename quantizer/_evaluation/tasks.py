@@ -19,8 +19,8 @@ from quantizer._passes.families import PRODUCTS
 # From these on, an output is ruined. They lie between files that are usable and files that are not.
 _KL_OF_MANY_CLASSES, _KL_PER_NAT = 0.6, 0.15  # Few classes allow a share of the most that they can tell.
 _KL_OF_CONFIDENCES = 0.2
-_VALUES_DB = 3.0
-_WEAK_DB = 15.0  # A slice is also ruined below this SQNR, if that is this far below the whole.
+VALUES_DB, _SLICE_DB = 3.0, 6.0
+_WEAK_DB = 15.0  # A slice is worth a repair below this SQNR, if that is also this far below the whole.
 
 _FAINT_DB = 20.0  # A slice this far below the rest is in other units.
 _LINEAR = PRODUCTS | {"ADD", "SUB", "MUL"}
@@ -28,15 +28,20 @@ _LINEAR = PRODUCTS | {"ADD", "SUB", "MUL"}
 
 @dataclass(frozen=True)
 class Loss:
-    margin_db: float  # How far it is from being ruined. Negative if it is.
+    margin_db: float  # How far it is from needing a repair. Negative if it does.
     text: str
     part: Slice | None = None
+    slack_db: float = 0.0  # By how much the margin may be missed before the output is ruined.
+
+    @property
+    def is_ruin(self) -> bool:
+        return self.margin_db + self.slack_db < 0
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    losses: list[Loss]  # Of the whole, and of each slice that is far weaker or fainter than that.
+    losses: list[Loss]  # Of the whole first, then of each slice that is far weaker or fainter than that.
     agreement: float | None = None  # In percent.
     kl: float | None = None  # In nats.
 
@@ -174,8 +179,10 @@ class Values:
     """A regression, an embedding or an image. It is judged as a whole, and by its slices."""
 
     def __init__(self, head: Head) -> None:
-        # A curve's output may sit at its end, and barely vary, with nothing lost.
-        self._offset_share = 1e-5 if head.origins <= _LINEAR else 1e-2
+        # With nothing lost, a curve may sit at its end, and a feature map have constant or dead channels.
+        is_map = len(head.tensor.shape) > 3
+        self._offset_share = 1e-5 if head.origins <= _LINEAR and not is_map else 1e-2
+        self._dead_share = 1e-10 * is_map
         self._may_hold_scores = "LOGISTIC" in head.origins
 
     def add(self, wanted: Array, got: Array) -> None:
@@ -183,17 +190,20 @@ class Values:
 
     def finding(self, sums: TensorSums) -> Finding:
         whole_db = decibels(float(self._varying(sums.columns).sum()), float(sums.whole.noise[0]))
-        losses = [Loss(whole_db - _VALUES_DB, f"varies only {round(whole_db)} dB above its noise")]
-        limit = max(min(whole_db - _WEAK_DB, _WEAK_DB), _VALUES_DB)
-        for axis, along in sums.axes.items() if whole_db > _VALUES_DB else ():
+        losses = [Loss(whole_db - VALUES_DB, f"varies only {round(whole_db)} dB above its noise")]
+        limit = max(min(whole_db - _WEAK_DB, _WEAK_DB), VALUES_DB)
+        for axis, along in sums.axes.items() if whole_db > VALUES_DB else ():
             signal = self._varying(along) if len(along) <= MOST_COLUMNS else along.signal
             is_weak = along.noise > signal * 10 ** (-limit / 10)
             is_faint = signal < signal.mean() * 10 ** (-_FAINT_DB / 10)
             # A run of faint columns can hold a weak one, which its neighbours would hide.
-            parts = (sums.slices(axis, each & ~self._are_good_scores(along)) for each in (is_weak, is_faint))
+            counts = ~self._are_good_scores(along) & (along.signal > self._dead_share * along.signal.mean())
+            parts = (sums.slices(axis, each & counts) for each in (is_weak, is_faint))
             for part in {str(part): part for part in chain(*parts)}.values():
                 db = decibels(float(signal[part.start : part.stop].sum()), float(part.sums.noise.sum()))
-                losses.append(Loss(db - limit, f"has only {round(db)} dB in {part}", part))
+                losses.append(
+                    Loss(db - limit, f"has only {round(db)} dB in {part}", part, max(limit - _SLICE_DB, 0))
+                )
         return Finding("values", losses)
 
     def _varying(self, sums: Sums) -> Array:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from quantizer._data import Sample
 from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import Judgement, judge
+from quantizer._evaluation.tasks import VALUES_DB, Loss
+from quantizer._text import shorten
 from quantizer._tuning.holdout import Split
 
 # A repair that stopped where the ruin ends would leave a poor file. This much more leaves a good one.
@@ -37,12 +39,14 @@ class Check:
 
 
 def _of_unusual(judgement: Judgement, count: int) -> Judgement:
-    """The mean of so few samples varies much more, so it must be worse to count."""
-    allowance = 10 * math.log10(1 + 4 / count)
-    losses = [replace(loss, margin_db=loss.margin_db + allowance) for loss in judgement.losses]
-    is_ruined = any(loss.margin_db < 0 for loss in losses)
-    ruin = f"on the unusual samples, such as {judgement.errors.worst_sample}, {judgement.errors.ruin}"
-    return Judgement(replace(judgement.errors, ruin=ruin if is_ruined else None), losses, is_of_unusual=True)
+    """They may all be of one kind, and barely differ. And a mean of so few must be worse to count."""
+    errors, allowance = judgement.errors, 10 * math.log10(1 + 4 / count)
+    whole = judgement.losses[0]
+    if errors.kl is None:
+        whole = Loss(errors.sqnr_db - VALUES_DB, f"has only {round(errors.sqnr_db)} dB")
+    whole = replace(whole, margin_db=whole.margin_db + allowance)
+    ruin = f"on the unusual samples, such as {errors.worst_sample}, {shorten(errors.name)!r} {whole.text}"
+    return Judgement(replace(errors, ruin=ruin if whole.is_ruin else None), [whole], is_of_unusual=True)
 
 
 def ruins(judgements: Iterable[Judgement]) -> list[str]:
@@ -51,6 +55,6 @@ def ruins(judgements: Iterable[Judgement]) -> list[str]:
 
 
 def repair_margin(judgements: Iterable[Judgement], before: Iterable[Judgement]) -> float:
-    """Negative until what was ruined before is good, and nothing else is ruined."""
-    ruined = {each.key for each in before if each.errors.ruin}
+    """Negative until what needed a repair is good, and nothing else needs one."""
+    ruined = {each.key for each in before if each.margin_db < 0}
     return min((each.margin_db - _REPAIRED_DB * (each.key in ruined) for each in judgements), default=0.0)

@@ -11,7 +11,7 @@ from quantizer._evaluation.judge import Judge, Judgement
 from quantizer._evaluation.runner import encoded, real_values
 from quantizer._graph import Port
 from quantizer._numerics import Array, DType
-from quantizer._pipeline.checking import Check, repair_margin, ruins
+from quantizer._pipeline.checking import Check, repair_margin
 from quantizer._planning import Plan
 
 _COLUMNS_NAMED = 6
@@ -35,7 +35,7 @@ def interface_causes(check: Check, file: Runner, found: Sequence[Judgement]) -> 
         if repair_margin(rounded, found) < 0:
             lost = _lost_columns(file, samples) if side == "input" else ""
             text = f"one {ports[0].tensor.dtype} scale is too coarse for {lost or f'the {side}'}"
-            causes.append(Cause(text, f"--{side}-type float32", bool(ruins(rounded))))
+            causes.append(Cause(text, f"--{side}-type float32", any(each.margin_db < 0 for each in rounded)))
     return causes
 
 

@@ -14,7 +14,7 @@ from quantizer._algorithms.range_headroom import add_headroom
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
 from quantizer._notices import Notice
-from quantizer._pipeline.checking import Check, repair_margin, ruins
+from quantizer._pipeline.checking import Check, repair_margin
 from quantizer._pipeline.goals import Gauge, margin
 from quantizer._pipeline.remedies import interface_causes
 from quantizer._runtime.control import has_state, obstacle_to_stepping
@@ -113,7 +113,7 @@ class Tuner:
         return HoldoutScorer(candidate.model, self._parts).context(_BACKWARD_PASSES[self._effort])
 
     def _can_repair(self, file: Built, found: list[Judgement]) -> bool:
-        if not ruins(found) or self._effort == "fast" or self._obstacle:
+        if repair_margin(found, found) >= 0 or self._effort == "fast" or self._obstacle:
             return False
         return not any(cause.is_ruin_alone for cause in interface_causes(self._check, file.runner(), found))
 
@@ -123,7 +123,7 @@ class Tuner:
         return margin(goal)
 
     def _repair_margin(self, before: list[Judgement], file: Built) -> float:
-        _log.info("Repairing: %s", ruins(before)[0])
+        _log.info("Repairing what the judge found lost")
         return repair_margin(self._check(file.runner()), before)
 
     def _reach(

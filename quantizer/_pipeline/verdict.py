@@ -70,7 +70,7 @@ def verdict_without_data(tuning: Tuning, check: Check, original: ModelFile) -> V
             reference.run(sample)
     except ModelError:  # The model needs inputs that fit each other, such as a shape and its data.
         return Verdict(warnings=[_UNCHECKED])
-    if losses := ruins(probing(tuning.file.runner())):
+    if losses := ruins(each for each in probing(tuning.file.runner()) if each.losses[0].is_ruin):
         causes = list(option_causes(plan, "", has_ranges=False, has_samples=False))
         return Verdict(problems=[f"on made-up inputs, {explained(losses, causes)}"])
     return Verdict(warnings=[_UNCHECKED])
@@ -89,6 +89,6 @@ def _too_few(check: Check, figures: list[Judgement]) -> list[str]:
     count = sum(map(_rows, parts.samples))
     if count < FEWEST_SAMPLES:
         return [f"{counted(count, 'different sample')} cannot tell what other inputs need. {_MORE_SAMPLES}"]
-    if not parts.is_ample and (losses := ruins(figures)):
+    if not parts.is_ample and (losses := ruins(each for each in figures if each.losses[0].is_ruin)):
         return [f"with the ranges of the other samples, {'; '.join(losses)}. {_MORE_SAMPLES}"]
     return []

@@ -11,8 +11,17 @@ from quantizer._pipeline.preparation import prepare
 from quantizer._pipeline.settings import choose_settings
 from quantizer._planning import Plan, Settings
 
+
+def best_result(*arguments, **options):
+    """For tests that judge the file themselves, and may have too few samples or a model made to be ruined."""
+    try:
+        return quantizer.quantize(*arguments, **options)
+    except quantizer.AccuracyError as error:
+        return error.result
+
+
 # The planner alone. The accuracy methods would change the parameters that the tests look at.
-quantize_fast = partial(quantizer.quantize, effort="fast")
+quantize_fast = partial(best_result, effort="fast")
 
 
 def calibrate(model, samples, method):
