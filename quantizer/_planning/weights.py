@@ -197,7 +197,8 @@ class WeightPlanner:
         params = QParams.of(dtype, scales, zero_points, roles.channel_axis)
         # Weights that are narrower than the activations bring nearly all of the error.
         is_narrower = dtype is DType.INT4 or plan.settings.scheme.activations is DType.INT16
-        is_balanced = given.is_balanced if given else is_narroweris_balanced &= dtype in (DType.INT4, DType.INT8) and params.axis == roles.channel_axis
+        is_balanced = given.is_balanced if given else is_narrower
+        is_balanced &= dtype in (DType.INT4, DType.INT8) and params.axis == roles.channel_axis
         return replace(params, is_narrow=dtype in (DType.INT8, DType.INT16), is_balanced=is_balanced)
 
 
