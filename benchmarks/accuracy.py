@@ -17,6 +17,7 @@ from unittest.mock import patch
 import numpy as np
 
 import quantizer
+from quantizer._algorithms.catalog import ALGORITHMS
 from quantizer._pipeline import tuning
 
 # The custom operator of one and the normalizations of the other need float.
@@ -115,12 +116,12 @@ def methods_left_out(corpus: Corpus, names: list[str]) -> None:
         fits_anew = method == "bias correction"  # It also comes with every refit.
         if not fits_anew and not any(each.is_kept and method in each.name for each in report.methods):
             return ""
-        with patch.object(tuning, "METHODS", [each for each in tuning.METHODS if each != method]):
+        with patch.object(tuning, "ALGORITHMS", [each for each in ALGORITHMS if each.name != method]):
             return sqnr(corpus.quantize(name)[1])
 
     header("Left out", *names)
     row("nothing", *(sqnr(corpus.default(name)[1]) for name in names))
-    for method in tuning.METHODS:
+    for method in (each.name for each in ALGORITHMS):
         row(method, *(without(method, name) for name in names))
 
 

@@ -1,5 +1,6 @@
 """A float model with the inputs of its plan. Methods edit candidates, and never a quantized graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,11 +76,13 @@ class Built:
         return Runner(read_model(self.content), self.content)
 
 
-def build(candidate: Candidate) -> Built:
-    """Solves the plan of a copy, and edits its graphs to match it."""
+def build(candidate: Candidate, add_outputs: Callable[[Model, Plan], None] | None = None) -> Built:
+    """Solves the plan of a copy, and edits its graphs to match. Added outputs change none of the choices."""
     candidate = candidate.copy()
     model, plan = candidate.model, candidate.plan
     solve(model, plan)
+    if add_outputs:
+        add_outputs(model, plan)
     materialize(model, plan)
     clean_up(model)
     _verify(model, plan)

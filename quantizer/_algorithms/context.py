@@ -1,12 +1,15 @@
 """What a method may look at, and how boldly it acts on it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 
 from quantizer._algorithms.analysis.objective import Scored
 from quantizer._data import Sample
 
 ENOUGH_SAMPLES = 40  # From here on, a few more hardly change a range.
+QUICK_SAMPLES = 16
 _UNSEEN = 6
 _FEWEST_RARE = 5  # Fewer unusual samples are outliers, and no kind of event.
 FAR_BEYOND = 1.5  # Where calibration saw this many times more than the samples show, nothing is cut off.
@@ -28,6 +31,11 @@ class Context:
     unusual_count: int
     backward_passes: int = 16  # How many of the samples get a pass back, which takes the longest.
     caution: Caution = Caution()
+
+    def quick(self) -> "Context":
+        """With only the first few samples of each signature."""
+        counts: dict[str | None, Iterator[int]] = defaultdict(count)
+        return replace(self, samples=[s for s in self.samples if next(counts[s.entry.key]) < QUICK_SAMPLES])
 
     @property
     def has_rare_events(self) -> bool:

@@ -1,4 +1,6 @@
-"""Stretches the narrow channels of an activation, so that each gets its share of the codes.
+"""Cross-layer equalization (Nagel et al., 2019), with factors that come from the activations.
+
+It stretches the narrow channels of an activation, so that each gets its share of the quantized values.
 
 CONV(W) -> RELU -> CONV(V)    =>    CONV(W / s) -> RELU -> CONV(V * s)        s: one for each channel
 """
@@ -7,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantizer._algorithms.algorithm import Algorithm, Applied
 from quantizer._algorithms.analysis.channels import FIXED, Channels, absorbs_factors
 from quantizer._algorithms.analysis.survey import Profile, survey
 from quantizer._algorithms.analysis.visibility import visible_bounds
@@ -14,7 +17,7 @@ from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._algorithms.context import FAR_BEYOND, Context
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._interpreter.floats import by_graph, is_activation, trace
-from quantizer._interpreter.streams import rounding_params
+from quantizer._interpreter.rounding import rounding_params
 from quantizer._numerics import Array, Range
 from quantizer._numerics.statistics import Observed
 from quantizer._ops import definition_of
@@ -24,7 +27,7 @@ DIVISOR_STEPS = 127  # So that int8 weights with one scale can hold all divisors
 _TINY = 1e-200  # So that a channel on which nothing depends divides nothing by zero.
 
 
-def equalize(candidate: Candidate, context: Context) -> Candidate | None:
+def equalize(candidate: Candidate, context: Context) -> Applied:
     candidate, changed = candidate.copy(), False
     plan, private = candidate.solved(), candidate.private_constants()
     for graph, samples in by_graph(candidate.model, context.samples if plan.stored else []).items():
@@ -50,7 +53,7 @@ def equalize(candidate: Candidate, context: Context) -> Candidate | None:
         for tensor, profile in profiles.items():
             candidate.plan.observed[tensor] = _moved(plan.observed[tensor], profile, divisors[free[tensor]])
         changed = True
-    return candidate if changed else None
+    return Applied(candidate if changed else None)
 
 
 def _choose_divisors(
@@ -126,3 +129,8 @@ def _moved(seen: Observed, profile: Profile, divisors: Array) -> Observed:
     return replace(
         seen, chosen=moved(seen.chosen), extremes=moved(seen.extremes), with_fills=moved(seen.with_fills)
     )
+
+
+CROSS_LAYER_EQUALIZATION = Algorithm(
+    "cross-layer equalization", equalize, strengths={"headroom": (0.25, 4.0)}
+)

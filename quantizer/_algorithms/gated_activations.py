@@ -10,11 +10,12 @@ The gate gets a layer of its own that undoes each channel's factor, and the prod
 
 import numpy as np
 
+from quantizer._algorithms.algorithm import WORTH_AN_OPERATOR_DB, Algorithm, Applied
 from quantizer._algorithms.analysis.channels import absorbs_factors
 from quantizer._algorithms.analysis.visibility import gate_of
 from quantizer._algorithms.candidate import Candidate, depthwise_node, set_constant
 from quantizer._algorithms.context import Context
-from quantizer._algorithms.cross_layer_equalization import DIVISOR_STEPS
+from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZATION, DIVISOR_STEPS
 from quantizer._graph import Graph, Node
 from quantizer._graph.interface import entry_graphs
 from quantizer._numerics import DType, QParams, Range
@@ -25,9 +26,9 @@ from quantizer._planning import Plan
 from quantizer._planning.support import target_refusal
 
 
-def open_gates(candidate: Candidate, context: Context) -> Candidate | None:
+def open_gates(candidate: Candidate, context: Context) -> Applied:
     if not candidate.has("HARD_SWISH", "LOGISTIC"):
-        return None
+        return Applied(None)
     candidate, changed = candidate.copy(), False
     plan, private = candidate.solved(), candidate.private_constants()
     for graph in entry_graphs(candidate.model):
@@ -37,7 +38,7 @@ def open_gates(candidate: Candidate, context: Context) -> Candidate | None:
             )
             if is_layer and (activation := _gated_activation(graph, layer, plan)):
                 changed |= _open(graph, layer, activation, candidate.plan)
-    return candidate if changed else None
+    return Applied(candidate if changed else None)
 
 
 def _gated_activation(graph: Graph, layer: Node, plan: Plan) -> Node | None:
@@ -77,3 +78,8 @@ def _open(graph: Graph, layer: Node, activation: Node, plan: Plan) -> bool:
         graph.add(scaling, before=activation)
         graph.set_input(activation, 0, gate)
     return True
+
+
+GATED_ACTIVATIONS = Algorithm(
+    "gated activations", open_gates, WORTH_AN_OPERATOR_DB, prepares=CROSS_LAYER_EQUALIZATION
+)

@@ -1,23 +1,33 @@
-"""Rounds weights one feature at a time, and lets the later features make up for each error."""
+"""GPTQ (Frantar et al., 2023): rounds one feature at a time, and the later ones make up for each error."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from quantizer._algorithms.algorithm import Algorithm
+from quantizer._algorithms.layerwise import Fit, Problem
 from quantizer._numerics import Array
 
 _BLOCK = 64
 
 
-def gptq(matrices: Array, covariance: Array, steps: Array, lowest: Array, highest: Array) -> Array:
-    """All but `covariance` are [group, feature, channel]. A weight becomes `lowest` to `highest` steps.
+def round_weights(problem: Problem) -> Problem:
+    steps, zero_points = map(problem.view.matrices, problem.params.grid(problem.view.shape))
+    lowest, highest = (limit - zero_points for limit in problem.params.code_limits)
+    return replace(problem, matrices=_rounded(problem.matrices, problem.hessian, steps, lowest, highest))
 
-    With covariance = L D L', the output's error is the sum over k of D[k] * (L' error)[k] ** 2. Going
+
+def _rounded(matrices: Array, hessian: Array, steps: Array, lowest: Array, highest: Array) -> Array:
+    """All but `hessian` are [group, feature, channel]. A weight becomes `lowest` to `highest` steps.
+
+    With hessian = L D L', the output's error is the sum over k of D[k] * (L' error)[k] ** 2. Going
     from the last feature to the first, each term has one weight left to choose. The features that
     matter most go first, while the most others are left to make up for them.
     """
-    importance = np.diagonal(covariance, axis1=1, axis2=2) * np.square(steps).mean(2)
+    importance = np.diagonal(hessian, axis1=1, axis2=2) * np.square(steps).mean(2)
     order = np.argsort(importance, 1, kind="stable")
     group = np.arange(len(order))[:, None]
-    lower = np.linalg.cholesky(covariance[group[:, :, None], order[:, :, None], order[:, None, :]])
+    lower = np.linalg.cholesky(hessian[group[:, :, None], order[:, :, None], order[:, None, :]])
     feedback = (
         (lower / np.diagonal(lower, axis1=1, axis2=2)[:, None, :]).swapaxes(1, 2).astype(np.float32, "C")
     )
@@ -35,3 +45,6 @@ def gptq(matrices: Array, covariance: Array, steps: Array, lowest: Array, highes
             rounded[:, k] = codes * steps[:, k]
             errors[:, k] = wanted[:, k] - rounded[:, k]
     return np.asarray(rounded[group, np.argsort(order, 1)])
+
+
+GPTQ = Algorithm("GPTQ", Fit(weights=(round_weights,)), strengths={"damping": (0.2, 5.0)})

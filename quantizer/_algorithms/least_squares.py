@@ -1,99 +1,29 @@
-"""New float weights that give the float model's results from the quantized model's inputs."""
+"""Least-squares reconstruction: new weights that give the float model's results from the quantized inputs."""
 
-import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from dataclasses import dataclass
-from functools import reduce
-from operator import add
+from dataclasses import replace
 
 import numpy as np
 
-from quantizer._numerics import Array, Shape
-from quantizer._ops.matmul_views import MatmulView
-
-_PATCHES_PER_FEATURE, _FEWEST_PATCHES = 16, 8192
-_VALUES_AT_ONCE = 2**21
-_LEAST_DAMPING, _DORMANT = 1e-3, 0.1
+from quantizer._algorithms.algorithm import Algorithm
+from quantizer._algorithms.layerwise import Fit, Problem
+from quantizer._numerics import Array, QParams
 
 
-Pairs = Callable[[int], tuple[Array, Array]]  # A sample's input in the float model and in the quantized one.
+def reconstruct(problem: Problem) -> Problem:
+    """A ridge regression, which the damping of the Hessian pulls towards the old weights."""
+    matrices = problem.matrices + np.linalg.solve(problem.hessian, problem.errors)
+    old, new = map(problem.view.weights, (problem.matrices, matrices))
+    return replace(problem, matrices=matrices, params=_stretched(problem.params, old, new))
 
 
-@dataclass(frozen=True)
-class Moments:
-    """Sums over a layer's patches in the quantized model, about their means, for each group."""
-
-    count: int
-    mean_patch: Array
-    mean_error: Array  # That the rounding of the input causes in each output channel.
-    inputs: Array  # Of the features' products with each other.
-    errors: Array  # Of their products with that error.
-
-    @classmethod
-    def of(cls, patches: Array, errors: Array) -> "Moments":
-        mean_patch = patches.mean(1, keepdims=True)
-        patches = patches - mean_patch
-        products = patches.swapaxes(1, 2) @ patches, patches.swapaxes(1, 2) @ errors
-        return cls(patches.shape[1], mean_patch, errors.mean(1, keepdims=True), *products)
-
-    def __add__(self, other: "Moments") -> "Moments":
-        count = self.count + other.count
-        shift, error_shift = other.mean_patch - self.mean_patch, other.mean_error - self.mean_error
-        column = shift.swapaxes(1, 2) * (self.count * other.count / count)
-        return Moments(
-            count,
-            self.mean_patch + shift * (other.count / count),
-            self.mean_error + error_shift * (other.count / count),
-            self.inputs + other.inputs + column * shift,
-            self.errors + other.errors + column * error_shift,
-        )
-
-    def damped(self, damping: float) -> Array:
-        """The fewer the patches for each feature, the less their correlations are to be believed."""
-        features = self.inputs.shape[1]
-        variances = np.maximum(np.diagonal(self.inputs, axis1=1, axis2=2), 0)
-        typical = variances.mean(1, keepdims=True)
-        share = damping * features / self.count + _LEAST_DAMPING
-        # A feature that never varied in the samples may do so in use.
-        added = share * (variances + _DORMANT * typical) + 1e-20
-        damped = self.inputs.copy()
-        damped[:, range(features), range(features)] += added
-        return damped
+def _stretched(params: QParams, old: Array, new: Array) -> QParams:
+    """A channel whose weights have grown gets a wider scale."""
+    if len(params.scales) != old.shape[params.axis]:
+        return params
+    others = tuple(axis for axis in range(old.ndim) if axis != params.axis)
+    before, after = (np.abs(weights).max(others) for weights in (old, new))
+    factors = np.maximum(after / np.where(before > 0, before, np.inf), 1)
+    return replace(params, scales=tuple((params.scales * factors).astype(np.float32).tolist()))
 
 
-def gather_moments(
-    layer: MatmulView, shapes: Sequence[Shape], pairs: Pairs, helper: Executor
-) -> Moments | None:
-    """Over patches drawn from every sample. None if the input is always empty."""
-    matrices = layer.matrices(layer.node.input(1).value)
-    groups, features, _ = matrices.shape
-    available = [layer.positions(shape) for shape in shapes]
-    if not any(available):
-        return None
-    wanted = max(_PATCHES_PER_FEATURE * features, _FEWEST_PATCHES // min(groups, 8))
-    share, generator = min(wanted / sum(available), 1), np.random.default_rng(0)
-    drawn = [
-        (sample, generator.choice(count, math.ceil(count * share), replace=False))
-        for sample, count in enumerate(available)
-        if count
-    ]
-    size = max(_VALUES_AT_ONCE // (len(drawn[0][1]) * groups * features), 1)
-
-    def of_batch(batch: Sequence[tuple[int, Array]]) -> Moments:
-        found = [layer.patches(pairs(sample), positions) for sample, positions in batch]
-        exact, rounded = (np.concatenate(side) for side in zip(*found, strict=True))
-        return Moments.of(layer.by_group(rounded), layer.by_group(exact - rounded) @ matrices)
-
-    def of_part(part: Sequence[tuple[int, Array]]) -> Moments:
-        return reduce(add, (of_batch(part[start : start + size]) for start in range(0, len(part), size)))
-
-    if len(drawn) == 1:
-        return of_part(drawn)
-    other_half = helper.submit(of_part, drawn[1::2])
-    return of_part(drawn[::2]) + other_half.result()
-
-
-def refit(matrices: Array, covariance: Array, errors: Array) -> Array:
-    """A ridge regression, which the damping of `covariance` pulls towards the old weights."""
-    return np.asarray(matrices + np.linalg.solve(covariance, errors))
+LEAST_SQUARES = Algorithm("least-squares reconstruction", Fit(weights=(reconstruct,)))

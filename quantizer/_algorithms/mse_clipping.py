@@ -1,16 +1,17 @@
-"""Narrower ranges: by what the readers can tell apart, and by the error over a histogram."""
+"""MSE clipping: narrows ranges to what the readers can tell apart, and then to the least squared error."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from quantizer._algorithms.algorithm import Algorithm, Applied
 from quantizer._algorithms.analysis.visibility import softmax_behind, visible_bounds
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import FAR_BEYOND, Context
 from quantizer._graph import Graph, Tensor
 from quantizer._interpreter.floats import by_graph, is_activation, trace
-from quantizer._interpreter.streams import rounded
+from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._passes.families import LAYOUT, MOVEMENT
 from quantizer._planning import Plan
@@ -20,7 +21,7 @@ _SHARES = np.geomspace(1, 0.25, 28)  # Of each end of the range, to try.
 _MARGIN = 2.0  # For samples whose best score is lower than any that was seen.
 
 
-def clip_ranges(candidate: Candidate, context: Context) -> Candidate | None:
+def clip_ranges(candidate: Candidate, context: Context) -> Applied:
     candidate = candidate.copy()
     plan = candidate.solved()
     choosers: dict[Tensor, _Histogram | _Scores] = {}
@@ -33,7 +34,7 @@ def clip_ranges(candidate: Candidate, context: Context) -> Candidate | None:
             else:
                 origins[tensor], choosers[tensor] = tensor, _chooser(graph, tensor, plan.range_of(tensor))
     if not choosers:
-        return None
+        return Applied(None)
     for values in trace(candidate.model, context.samples, choosers):
         for tensor, array in values.items():
             if array.size:
@@ -41,7 +42,7 @@ def clip_ranges(candidate: Candidate, context: Context) -> Candidate | None:
     spans = {tensor: chooser.choose(context) for tensor, chooser in choosers.items()}
     for tensor, origin in origins.items():
         candidate.plan.observed[tensor] = replace(plan.observed[tensor], chosen=spans[origin])
-    return candidate
+    return Applied(candidate)
 
 
 def adjustable_tensors(graph: Graph, plan: Plan) -> dict[Tensor, int]:
@@ -129,3 +130,8 @@ class _Histogram:
             if 0 > self._span.low > reach * shown.min(initial=0):
                 best = min((Range(self._span.low * share, best.high) for share in _SHARES), key=error)
         return best if best.low < best.high else self._span
+
+
+MSE_CLIPPING = Algorithm(
+    "MSE clipping", clip_ranges, chooses_ranges=True, strengths={"clipping": (0.125, 8.0)}
+)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantizer._algorithms.algorithm import Algorithm, Applied
 from quantizer._algorithms.candidate import Candidate, depthwise_node
 from quantizer._algorithms.context import Context
 from quantizer._graph import Node
@@ -22,9 +23,9 @@ from quantizer._planning.support import target_refusal
 _FEWEST_TAPS, _MOST_WEIGHTS = 9, 2**16
 
 
-def free_pools(candidate: Candidate, context: Context) -> Candidate | None:
+def free_pools(candidate: Candidate, context: Context) -> Applied:
     if not candidate.has("AVERAGE_POOL_2D"):
-        return None
+        return Applied(None)
     candidate, changed = candidate.copy(), False
     plan = candidate.solved()
     for graph in candidate.model.graphs:
@@ -38,7 +39,7 @@ def free_pools(candidate: Candidate, context: Context) -> Candidate | None:
                 wider = Range(*(end * context.margin for end in seen.chosen))
                 candidate.plan.observed[pool.output] = replace(seen, chosen=wider)
                 changed = True
-    return candidate if changed else None
+    return Applied(candidate if changed else None)
 
 
 def _replacement(pool: Node) -> Node | None:
@@ -58,3 +59,6 @@ def _replacement(pool: Node) -> Node | None:
         return None
     kept = {key: options.get(key, 0) for key in ("stride_h", "stride_w", "fused_activation_function")}
     return depthwise_node(source, pool.output, np.full((1, *taps, depth), 1 / math.prod(taps)), 0, **kept)
+
+
+POOL_SCALES = Algorithm("pool scales", free_pools)

@@ -1,10 +1,12 @@
-"""Widens ranges for values that calibration did not see: where samples are few, or codes are many.
+"""Range headroom: widens ranges for values that calibration did not see, if samples are few or bits many.
 
 Few held-out samples rarely show what that gains, so the other methods must earn back its cost.
 """
 
+import math
 from dataclasses import replace
 
+from quantizer._algorithms.algorithm import Algorithm, Applied
 from quantizer._algorithms.analysis.visibility import EVERYTHING
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
@@ -28,7 +30,7 @@ _RESULTS = {
 }
 
 
-def add_headroom(candidate: Candidate, context: Context, *, only_int16: bool = False) -> Candidate | None:
+def add_headroom(candidate: Candidate, context: Context, *, only_int16: bool = False) -> Applied:
     plan, wider = candidate.solved(), Candidate(candidate.model, candidate.plan.fresh())
     for graph in by_graph(candidate.model, context.samples):
         spans = {tensor: plan.range_of(tensor) for tensor in graph.inputs if tensor in plan.observed}
@@ -45,7 +47,7 @@ def add_headroom(candidate: Candidate, context: Context, *, only_int16: bool = F
                 low, high = seen.chosen.union(Range(*(end * _ROOM_IN_INT16 for end in ends)))
             spans[tensor] = Range(max(low, limit.low), min(high, limit.high))
             wider.plan.observed[tensor] = replace(seen, chosen=spans[tensor])
-    return wider if wider.plan.observed != candidate.plan.observed else None
+    return Applied(wider if wider.plan.observed != candidate.plan.observed else None)
 
 
 def _limit(tensor: Tensor, spans: dict[Tensor, Range], plan: Plan) -> Range:
@@ -56,3 +58,6 @@ def _limit(tensor: Tensor, spans: dict[Tensor, Range], plan: Plan) -> Range:
         return spans[sources[0]].union(plan.range_of(tensor))
     activation = fused_activation(node)
     return activation.bounds if activation else _RESULTS.get(node.op, EVERYTHING)
+
+
+RANGE_HEADROOM = Algorithm("range headroom", add_headroom, min_gain_db=-math.inf, chooses_ranges=True)

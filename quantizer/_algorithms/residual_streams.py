@@ -5,6 +5,7 @@ A few of its channels are far larger than the rest, and each ADD would round all
     DENSE -> ADD -> DEQUANTIZE -> norm    =>    DENSE -> DEQUANTIZE -> ADD -> norm
 """
 
+from quantizer._algorithms.algorithm import WORTH_AN_OPERATOR_DB, Algorithm, Applied
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._graph import Node
@@ -17,9 +18,9 @@ from quantizer._planning import precisions_for
 _CHEAP = MOVEMENT | {"ADD", "SUB", "MUL", "MEAN"}
 
 
-def raise_residuals(candidate: Candidate, context: Context) -> Candidate | None:
+def raise_residuals(candidate: Candidate, context: Context) -> Applied:
     if not any(map(_squares, candidate.model.nodes())):
-        return None
+        return Applied(None)
     candidate = candidate.copy()
     plan = candidate.solved()
 
@@ -44,13 +45,16 @@ def raise_residuals(candidate: Candidate, context: Context) -> Candidate | None:
                 stream[node] = dtype
                 pending += variables(node)
     if not any(node.op == "ADD" for node in stream):
-        return None
+        return Applied(None)
     candidate.plan.requested |= {
         node: (dtype, "it carries the residual stream") for node, dtype in stream.items()
     }
-    return candidate
+    return Applied(candidate)
 
 
 def _squares(node: Node) -> bool:
     """Every normalization does, on the way to a variance."""
     return node.op == "SQUARED_DIFFERENCE" or is_square(node)
+
+
+RESIDUAL_STREAMS = Algorithm("residual streams", raise_residuals, WORTH_AN_OPERATOR_DB)

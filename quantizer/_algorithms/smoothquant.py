@@ -1,6 +1,7 @@
-"""Lets equalization move outliers into the weights of layers that border on float operators.
+"""SmoothQuant (Xiao et al., 2023): moves outliers into the weights of layers that border on float operators.
 
-The MUL starts as ones. It is on the float side, where a channel's magnitude costs nothing.
+The MUL starts as ones, and equalization then chooses its factors.
+It is on the float side, where a channel's magnitude costs nothing.
 
     norm -> QUANTIZE -> DENSE          =>    norm -> MUL(1 / s) -> QUANTIZE -> DENSE(W * s)
     DENSE -> DEQUANTIZE -> ADD         =>    DENSE(W / s) -> DEQUANTIZE -> MUL(s) -> ADD
@@ -8,10 +9,13 @@ The MUL starts as ones. It is on the float side, where a channel's magnitude cos
 
 import numpy as np
 
+from quantizer._algorithms.algorithm import WORTH_AN_OPERATOR_DB, Algorithm, Applied
 from quantizer._algorithms.analysis.channels import absorbs_factors
 from quantizer._algorithms.analysis.visibility import keeps_channels
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
+from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZATION
+from quantizer._algorithms.residual_streams import raise_residuals
 from quantizer._graph import Graph, Node, Tensor, Use
 from quantizer._graph.interface import entry_graphs
 from quantizer._interpreter.floats import is_activation
@@ -22,10 +26,11 @@ from quantizer._planning import Plan
 _FLOAT_NEIGHBOURS = MOVEMENT | {"ADD", "SUB", "MUL", "DIV"}
 
 
-def open_borders(candidate: Candidate, context: Context) -> Candidate | None:
+def open_borders(candidate: Candidate, context: Context) -> Applied:
     if candidate.plan.settings.widest is not DType.FLOAT32:
-        return None
-    candidate, changed = candidate.copy(), False
+        return Applied(None)
+    # A float residual stream may only pay once the layers that write to it have lost their outliers.
+    candidate, changed = raise_residuals(candidate, context).candidate or candidate.copy(), False
     plan, private = candidate.solved(), candidate.private_constants()
 
     def is_float(node: Node | None) -> bool:
@@ -50,7 +55,7 @@ def open_borders(candidate: Candidate, context: Context) -> Candidate | None:
             if uses:
                 _insert_scaling(graph, tensor, uses, candidate.plan)
                 changed = True
-    return candidate if changed else None
+    return Applied(candidate if changed else None)
 
 
 def _readers(node: Node) -> list[Node]:
@@ -65,3 +70,6 @@ def _insert_scaling(graph: Graph, tensor: Tensor, uses: list[Use], plan: Plan) -
     scaling = graph.add_after(Node("MUL", (tensor, ones), (scaled,)), tensor.producer)
     plan.observed[scaled] = plan.observed[tensor]
     plan.requested[scaling] = DType.FLOAT32, "it moves outliers into the weights"
+
+
+SMOOTHQUANT = Algorithm("SmoothQuant", open_borders, WORTH_AN_OPERATOR_DB, prepares=CROSS_LAYER_EQUALIZATION)

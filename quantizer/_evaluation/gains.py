@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from quantizer._evaluation.errors import Energy
+from quantizer._evaluation.isolation import IsolatedLayer, unconverted
 from quantizer._evaluation.matching import variables
-from quantizer._evaluation.replay import Replay, unconverted
 from quantizer._graph import Graph, Tensor
 from quantizer._numerics import Array
 from quantizer._ops.conversions import CONVERSIONS
@@ -25,38 +25,40 @@ _EXPLAINED = 0.5  # Factors must bring an error's energy down to this share.
 _EXACT = 1e-10
 
 
-def find_gains(graph: Graph, replays: Sequence[Replay], samples: Sequence[Values]) -> dict[Tensor, Array]:
-    """`replays` are in the graph's order. Each result broadcasts against its tensor in these samples."""
+def find_gains(
+    graph: Graph, isolated_layers: Sequence[IsolatedLayer], samples: Sequence[Values]
+) -> dict[Tensor, Array]:
+    """The layers are in graph order. Each result broadcasts against its tensor in these samples."""
     gains: dict[Tensor, Array] = {}
     readers = defaultdict(list)
-    replayed = {replay.node for replay in replays}
+    covered = {isolated.node for isolated in isolated_layers}
     sealed = {unconverted(tensor) for tensor in graph.outputs}  # And what we cannot follow any further.
     for node in graph.nodes:
-        if node not in replayed and node.op not in CONVERSIONS and any(t in samples[0] for t in node.outputs):
+        if node not in covered and node.op not in CONVERSIONS and any(t in samples[0] for t in node.outputs):
             sealed.update(map(unconverted, variables(node)))
 
-    def fit(replay: Replay) -> None:
-        for tensor, (wanted, got) in _results(replay, samples, gains).items():
-            if tensor not in sealed and (gain := _fit(wanted, got, replay)) is not None:
+    def fit(isolated: IsolatedLayer) -> None:
+        for tensor, (wanted, got) in _results(isolated, samples, gains).items():
+            if tensor not in sealed and (gain := _fit(wanted, got, isolated)) is not None:
                 gains[tensor] = gain
 
-    for replay in replays:
-        for source in replay.sources:
-            readers[source].append(replay)
-        if replay.has_real_constants or not gains.keys().isdisjoint(replay.sources):
-            fit(replay)
+    for isolated in isolated_layers:
+        for source in isolated.sources:
+            readers[source].append(isolated)
+        if isolated.has_real_constants or not gains.keys().isdisjoint(isolated.sources):
+            fit(isolated)
     for tensor in reversed(list(gains)):
         if not any(_needs(reader, tensor, samples, gains) for reader in readers[tensor]):
             del gains[tensor]
     # An operator without constants passes factors on, even to a branch on which nothing depends.
-    for replay in replays:
-        is_reached = not gains.keys().isdisjoint(replay.sources)
-        if is_reached and not replay.has_real_constants and gains.keys().isdisjoint(replay.node.outputs):
-            fit(replay)
+    for isolated in isolated_layers:
+        is_reached = not gains.keys().isdisjoint(isolated.sources)
+        if is_reached and not isolated.has_real_constants and gains.keys().isdisjoint(isolated.node.outputs):
+            fit(isolated)
     return gains
 
 
-def _needs(reader: Replay, tensor: Tensor, samples: Sequence[Values], gains: Values) -> bool:
+def _needs(reader: IsolatedLayer, tensor: Tensor, samples: Sequence[Values], gains: Values) -> bool:
     without = {t: gains[t] for t in (*reader.sources, *reader.node.outputs) if t in gains and t is not tensor}
     return _error(reader, samples, gains) < _EXPLAINED * _error(reader, samples, without)
 
@@ -70,21 +72,21 @@ def unscaled(values: Array, gain: Array | None) -> Array:
 
 
 def _results(
-    replay: Replay, samples: Sequence[Values], gains: Values
+    isolated: IsolatedLayer, samples: Sequence[Values], gains: Values
 ) -> dict[Tensor, tuple[list[Array], list[Array]]]:
     """For each real output, the float model's values and the layer's."""
-    runs = [replay({t: scaled(sample[t], gains.get(t)) for t in replay.sources}) for sample in samples]
+    runs = [isolated({t: scaled(sample[t], gains.get(t)) for t in isolated.sources}) for sample in samples]
     return {
         tensor: ([sample[tensor] for sample in samples], [run[tensor] for run in runs])
-        for tensor in replay.node.outputs
+        for tensor in isolated.node.outputs
         if tensor in samples[0]
         and samples[0][tensor].dtype.kind == "f"
         and all(sample[tensor].shape == run[tensor].shape for sample, run in zip(samples, runs, strict=True))
     }
 
 
-def _error(replay: Replay, samples: Sequence[Values], gains: Values) -> float:
-    return sum(_noise(*pair, gains.get(t)) for t, pair in _results(replay, samples, gains).items())
+def _error(isolated: IsolatedLayer, samples: Sequence[Values], gains: Values) -> float:
+    return sum(_noise(*pair, gains.get(t)) for t, pair in _results(isolated, samples, gains).items())
 
 
 def _noise(wanted: Sequence[Array], got: Sequence[Array], gain: Array | None) -> float:
@@ -95,9 +97,9 @@ def _noise(wanted: Sequence[Array], got: Sequence[Array], gain: Array | None) ->
     return energy.noise / (energy.signal or 1)
 
 
-def _fit(wanted: Sequence[Array], got: Sequence[Array], replay: Replay) -> Array | None:
+def _fit(wanted: Sequence[Array], got: Sequence[Array], isolated: IsolatedLayer) -> Array | None:
     best, least = None, _noise(wanted, got, None)
-    for summed in _ways_to_sum(wanted[0].ndim, replay):
+    for summed in _ways_to_sum(wanted[0].ndim, isolated):
         if least > _EXACT and (gain := _slopes(wanted, got, summed)) is not None:
             noise = _noise(wanted, got, gain)
             if noise < _EXPLAINED * least:
@@ -105,13 +107,13 @@ def _fit(wanted: Sequence[Array], got: Sequence[Array], replay: Replay) -> Array
     return best
 
 
-def _ways_to_sum(rank: int, replay: Replay) -> Iterator[tuple[int, ...]]:
+def _ways_to_sum(rank: int, isolated: IsolatedLayer) -> Iterator[tuple[int, ...]]:
     """Channels start on the last axis. Operators that move data can take them to any other, or to several."""
     for axis in reversed(range(rank)):
         yield tuple(other for other in range(rank) if other != axis)
-        if replay.has_lossy_constants:
+        if isolated.has_lossy_constants:
             return
-    if replay.node.op in MOVEMENT:
+    if isolated.node.op in MOVEMENT:
         yield ()
 
 

@@ -10,8 +10,8 @@ scores that change places move whole rows, although nothing was lost. There the 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from quantizer._evaluation.isolation import unconverted
 from quantizer._evaluation.matching import variables
-from quantizer._evaluation.replay import unconverted
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
 from quantizer._graph.interface import entry_graphs
 from quantizer._ops.conversions import CONVERSIONS

@@ -5,6 +5,7 @@ of it, and only the operators behind it run again, on activations that were comp
 """
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +17,13 @@ import numpy as np
 from quantizer._data import Sample
 from quantizer._evaluation.errors import Energy, decibels
 from quantizer._evaluation.gains import Values, find_gains, scaled, unscaled
+from quantizer._evaluation.isolation import IsolatedLayer, unconverted
 from quantizer._evaluation.matching import match_tensors, variables
-from quantizer._evaluation.replay import Replay, alone, unconverted
 from quantizer._evaluation.results import Histogram, LayerErrors
 from quantizer._evaluation.runner import Runner, counterparts, real_values
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
+from quantizer._interpreter.floats import blanks
+from quantizer._interpreter.interpreter import Interpreter
 from quantizer._numerics import Array, DType, QParams
 from quantizer._ops import Constraint, definition_of
 from quantizer._passes.families import MOVEMENT
@@ -44,38 +47,12 @@ class LayerAnalysis:
     samples: int
 
 
-class _FloatGraph:
-    """Runs operator by operator, so that it can start again from any tensor."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        # Constants with no elements have no buffer either.
-        self._empty = [t for t in graph.tensors if 0 in t.shape and not t.producer and t.dtype.has_numpy]
-        self._steps = [(node, *alone(node)) for node in graph.nodes if not expands_constant(node)]
-
-    def run(self, inputs: Sequence[Array]) -> dict[Tensor, Array]:
-        values = {tensor: static_value(tensor) for tensor in self._graph.outputs if is_static(tensor)}
-        values |= {tensor: np.zeros(tensor.shape, tensor.dtype.numpy) for tensor in self._empty}
-        values |= dict(zip(self._graph.inputs, inputs, strict=True))
-        for node, sources, step in self._steps:
-            values |= dict(zip(node.outputs, step([values[tensor] for tensor in sources]), strict=True))
-        return values
-
-    def outputs_with(self, cached: Mapping[Tensor, Array], tensor: Tensor, value: Array) -> list[Array]:
-        changed = {tensor: value.astype(np.float32).reshape(cached[tensor].shape)}
-        for node, sources, step in self._steps:
-            if any(source in changed for source in sources):
-                changed |= dict(
-                    zip(node.outputs, step([changed.get(t, cached[t]) for t in sources]), strict=True)
-                )
-        return [changed.get(output, cached[output]) for output in self._graph.outputs]
-
-
 class _Run(NamedTuple):
     """Both models on one sample."""
 
-    floats: Values  # By the float model's tensors.
+    floats: dict[Tensor, Array]  # By the float model's tensors.
     outputs: list[Array]
+    outputs_with: Callable[[Tensor, Array], list[Array]]  # If one of those tensors had other values.
     own: Values  # By the quantized model's.
     exact: Values  # The float model's values, by the quantized model's tensors and in their shapes.
 
@@ -97,12 +74,16 @@ class _Effect:
 
 
 class _Layer:
-    def __init__(self, node: Node, tensor: Tensor, twin: Tensor, replay: Replay | None, depth: int) -> None:
+    def __init__(
+        self, node: Node, tensor: Tensor, twin: Tensor, isolated: IsolatedLayer | None, depth: int
+    ) -> None:
         self.node, self.tensor, self.twin, self.depth = node, tensor, twin, depth
         self._params = tensor.qparams if tensor.is_quantized else None
         # Codes that are only moved are not rounded again.
         self._rounds = self._params is not None and not (node.op in MOVEMENT and variables(node))
-        self._weighted = replay if replay and replay.has_lossy_constants and tensor is node.output else None
+        self._weighted = (
+            isolated if isolated and isolated.has_lossy_constants and tensor is node.output else None
+        )
         self._accumulated, self._own = Energy(), Energy()
         self._weights_effect, self._activation_effect = _Effect(), _Effect()
         self._clipped = self._count = 0
@@ -113,15 +94,15 @@ class _Layer:
     def injections(self) -> int:
         return self._rounds + (self._weighted is not None)
 
-    def add(self, graph: _FloatGraph, run: _Run, gains: Values) -> None:
+    def add(self, run: _Run, gains: Values) -> None:
         """Errors are in the float model's units. The range and the histogram are in those of the file."""
         gain, own = gains.get(unconverted(self.tensor)), run.own[self.tensor]
         wanted = computed = run.exact[self.tensor]
         self._accumulated.add(wanted, unscaled(real_values(own, self.tensor), gain))
-        if replay := self._weighted:
-            inputs = {source: scaled(run.exact[source], gains.get(source)) for source in replay.sources}
-            computed = unscaled(replay(inputs)[self.tensor], gain)
-            self._weights_effect.add(run.outputs, graph.outputs_with(run.floats, self.twin, computed))
+        if isolated := self._weighted:
+            inputs = {source: scaled(run.exact[source], gains.get(source)) for source in isolated.sources}
+            computed = unscaled(isolated(inputs)[self.tensor], gain)
+            self._weights_effect.add(run.outputs, run.outputs_with(self.twin, computed))
         if params := self._params:
 
             def round_off(values: Array) -> Array:
@@ -129,7 +110,7 @@ class _Layer:
 
             if self._rounds:
                 rounded = round_off(wanted)
-                self._activation_effect.add(run.outputs, graph.outputs_with(run.floats, self.twin, rounded))
+                self._activation_effect.add(run.outputs, run.outputs_with(self.twin, rounded))
                 computed = round_off(computed) if self._weighted else rounded
             stored, (low, high), edges = scaled(wanted, gain), params.span, self._edges()
             self._clipped += int(
@@ -192,28 +173,27 @@ def analyse_layers(
     shown = [
         (node, t) for node in nodes for t in node.outputs if t.dtype is DType.FLOAT32 or _has_one_scale(t)
     ]
-    graph = _FloatGraph(reference)
-    run_both = _running_both(graph, reference, runner, entry, matches)
+    run_both = _running_both(reference, runner, entry, matches)
     runs = [run_both(samples[0])]
 
-    def analysed(fitting: Container[Tensor]) -> tuple[list[_Layer], list[Replay]]:
-        replays = {
-            node: Replay.of(node, fitting) for node in nodes if any(t in fitting for t in node.outputs)
+    def analysed(fitting: Container[Tensor]) -> tuple[list[_Layer], list[IsolatedLayer]]:
+        isolated_layers = {
+            node: IsolatedLayer.of(node, fitting) for node in nodes if any(t in fitting for t in node.outputs)
         }
         layers = [
-            _Layer(node, tensor, matches[tensor], replays[node], depth)
+            _Layer(node, tensor, matches[tensor], isolated_layers[node], depth)
             for depth, (node, tensor) in enumerate(shown)
             if tensor in fitting and matches[tensor].dtype is DType.FLOAT32
         ]
-        return layers, list(filter(None, replays.values()))
+        return layers, list(filter(None, isolated_layers.values()))
 
     injections = sum(layer.injections for layer in analysed(runs[0].exact)[0])
     runs += map(run_both, samples[1 : _affordable(reference, runs[0].floats, injections)])
     fitting = {tensor for tensor in matches if all(tensor in run.exact for run in runs)}
-    layers, replays = analysed(fitting)
-    gains = find_gains(entry.graph, replays, [{t: run.exact[t] for t in fitting} for run in runs])
+    layers, isolated_layers = analysed(fitting)
+    gains = find_gains(entry.graph, isolated_layers, [{t: run.exact[t] for t in fitting} for run in runs])
     for run, layer in product(runs, layers):
-        layer.add(graph, run, gains)
+        layer.add(run, gains)
 
     found = {layer.tensor for layer in layers}
     results = [
@@ -224,18 +204,29 @@ def analyse_layers(
 
 
 def _running_both(
-    graph: _FloatGraph, reference: Graph, runner: Runner, entry: EntryPoint, matches: Mapping[Tensor, Tensor]
+    reference: Graph, runner: Runner, entry: EntryPoint, matches: Mapping[Tensor, Tensor]
 ) -> Callable[[Sample], _Run]:
     own: dict[Tensor, Array] = {}
     observers = {tensor: partial(own.__setitem__, tensor) for tensor in matches}
     step = Executor(runner.model, _backends_for(runner.model), dict(observers)).runner(entry)
+    interpreter, nodes = Interpreter(), [node for node in reference.nodes if not expands_constant(node)]
+    given = {tensor: static_value(tensor) for tensor in reference.outputs if is_static(tensor)}
+    given |= blanks(reference)
+
+    def outputs_with(floats: dict[Tensor, Array], tensor: Tensor, values: Array) -> list[Array]:
+        changed = {tensor: values.astype(np.float32).reshape(floats[tensor].shape)}
+        frame = ChainMap(changed, floats)
+        interpreter.run((node for node in nodes if not changed.keys().isdisjoint(node.inputs)), frame)
+        return [frame[output] for output in reference.outputs]
 
     def run(sample: Sample) -> _Run:
-        floats = graph.run(sample.arrays)
+        floats = given | dict(zip(reference.inputs, sample.arrays, strict=True))
+        interpreter.run(nodes, floats)
         step(runner.inputs_for(sample))
         pairs = ((t, real_values(floats[matches[t]], matches[t]), values) for t, values in own.items())
         exact = {t: twin.reshape(values.shape) for t, twin, values in pairs if twin.size == values.size}
-        return _Run(floats, [floats[output] for output in reference.outputs], dict(own), exact)
+        outputs = [floats[output] for output in reference.outputs]
+        return _Run(floats, outputs, partial(outputs_with, floats), dict(own), exact)
 
     return run
 

@@ -1,8 +1,7 @@
-"""Running a candidate in float: whole, or one operator at a time."""
+"""The runtime at work on a float model: on one operator, or on whole samples."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -10,12 +9,11 @@ import numpy as np
 from quantizer._data import Sample
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor, entry_points
 from quantizer._numerics import Array, DType
-from quantizer._ops import UnsupportedError
 from quantizer._passes.families import LAYOUT
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.partition import Region, Step
-from quantizer._runtime.reference import numpy_kernel, run_in_turn
+from quantizer._runtime.reference import ReferenceBackend
 
 Values = dict[Tensor, Array]
 
@@ -49,11 +47,10 @@ def is_activation(tensor: Tensor) -> bool:
 
 def step_of(node: Node) -> Step:
     """From the values of `variables(node)` to those of its outputs."""
-    region = Region([node], variables(node), list(node.outputs))
-    if node.op in LAYOUT:  # Not worth an interpreter.
-        with suppress(UnsupportedError):
-            step = run_in_turn(region, numpy_kernel)
-            return lambda inputs: [np.asarray(value, order="C") for value in step(inputs)]
+    region, numpy = Region([node], variables(node), list(node.outputs)), ReferenceBackend()
+    if node.op in LAYOUT and numpy.refusal(node) is None:  # Not worth a LiteRT interpreter.
+        step = numpy.compile(region)
+        return lambda inputs: [np.asarray(value, order="C") for value in step(inputs)]
     return LiteRTBackend(forgetful=True).compile(region)
 
 

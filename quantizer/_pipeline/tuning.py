@@ -7,10 +7,11 @@ from functools import partial
 
 from quantizer import _graph
 from quantizer._algorithms.candidate import Built, Candidate, build
+from quantizer._algorithms.catalog import ALGORITHMS
 from quantizer._algorithms.column_scaling import scale_columns
 from quantizer._algorithms.context import Context
-from quantizer._algorithms.layerwise import Fit, fit_layers
-from quantizer._algorithms.range_headroom import add_headroom
+from quantizer._algorithms.layerwise import Fit
+from quantizer._algorithms.range_headroom import RANGE_HEADROOM, add_headroom
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
 from quantizer._notices import Notice
@@ -23,7 +24,7 @@ from quantizer._tuning.holdout import FEWEST_FITTED, FEWEST_FOR_A_FIGURE, FEWEST
 from quantizer._tuning.precision_ranking import Types, rank_precisions
 from quantizer._tuning.scorer import HoldoutScorer
 from quantizer._tuning.search import Outcome, search, with_types
-from quantizer._tuning.tuner import METHODS, RANGES, ROOM, Trial, Tuned, tune
+from quantizer._tuning.tuner import Trial, Tuned, tune
 from quantizer._tuning.weight_ranking import rank_weight_precisions
 
 _log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Tuner:
     def __init__(self, candidate: Candidate, check: Check, effort: str, *, has_ranges: bool) -> None:
         """`has_ranges` says that the user chose a range method, which then stands."""
         self._start, self._check, self._parts, self._effort = candidate, check, check.parts, effort
-        self._methods = [name for name in METHODS if not (has_ranges and name in (ROOM, RANGES))]
+        self._methods = [each for each in ALGORITHMS if not (has_ranges and each.chooses_ranges)]
         self._obstacle = obstacle_to_stepping(candidate.model)
         self.uses_methods = (
             effort != "fast" and not self._obstacle and len(self._parts.fitted) >= FEWEST_FITTED
@@ -102,7 +103,6 @@ class Tuner:
             scorer,
             self._methods,
             is_thorough=self._effort == "max",
-            announce=lambda name: _log.info("Trying %s", name),
         )
         return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(context)))
 
@@ -197,9 +197,9 @@ class Tuner:
 
     def _fitted_with(self, tuned: Tuned, types: Types, context: Context) -> Candidate:
         candidate = with_types(tuned.candidate, types)
-        if types and self.uses_methods and ROOM in self._methods:
-            candidate = add_headroom(candidate, context, only_int16=True) or candidate
-        return fit_layers(candidate, context, tuned.fit)
+        if types and self.uses_methods and RANGE_HEADROOM in self._methods:
+            candidate = add_headroom(candidate, context, only_int16=True).candidate or candidate
+        return tuned.refitted(candidate, context)
 
     def _unseen(self, attempt: Attempt, file: Built) -> tuple[Built, Sequence[Sample]] | None:
         parts, tuned = self._parts, attempt.tuned
@@ -225,7 +225,7 @@ class Tuner:
 def _ranking(tuned: Tuned, context: Context) -> list[Types]:
     plan = tuned.candidate.solved()
     ranking_of = rank_precisions if plan.settings.scheme.needs_data else rank_weight_precisions
-    effects = measure_effects(tuned.candidate, plan, context, corrects_biases=tuned.fit.biases)
+    effects = measure_effects(tuned.candidate, plan, context, corrects_biases=bool(tuned.fit.biases))
     return ranking_of(tuned.candidate.model, plan, effects)
 
 

@@ -12,7 +12,7 @@ from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._graph import Node, Tensor, Use
 from quantizer._interpreter.floats import variables
-from quantizer._interpreter.streams import rounded, rounding_params
+from quantizer._interpreter.rounding import rounded, rounding_params
 from quantizer._numerics import Array, DType
 from quantizer._ops import definition_of
 from quantizer._passes.editing import is_plain_float

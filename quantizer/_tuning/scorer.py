@@ -10,19 +10,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantizer._algorithms.analysis.objective import Scored, scored_heads, scored_tensors
-from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.candidate import Candidate, build
 from quantizer._algorithms.context import Context
 from quantizer._evaluation import Runner
 from quantizer._evaluation.errors import Energy, decibels
 from quantizer._evaluation.heads import add_outputs
 from quantizer._evaluation.judge import Judgement
 from quantizer._evaluation.sums import Slice
-from quantizer._formats import write_model
 from quantizer._graph import Model, entry_points
 from quantizer._interpreter.floats import is_activation, trace
 from quantizer._numerics import Array
-from quantizer._passes import clean_up
-from quantizer._planning import materialize
+from quantizer._planning import Plan
 from quantizer._tuning.holdout import Split
 
 
@@ -103,8 +101,8 @@ class HoldoutScorer:
             ]
 
     def score(self, candidate: Candidate) -> Score:
-        model = _returning_scored_tensors(candidate)
-        runner = Runner(model, write_model(model))
+        file = build(candidate, _return_scored_tensors)
+        runner = Runner(file.model, file.content)
         for sample in self._warm_up:
             runner.results(sample)
         columns = [(key, at) for key, heads in self.heads.items() for at in range(len(heads))]
@@ -118,16 +116,11 @@ class HoldoutScorer:
         return Score(noise, self._is_unusual)
 
 
-def _returning_scored_tensors(candidate: Candidate) -> Model:
-    """The quantized model. They follow its outputs."""
-    candidate = candidate.copy()
-    plan = candidate.solved()
-    for graph, entry in {entry.graph: entry for entry in entry_points(candidate.model)}.items():
+def _return_scored_tensors(model: Model, plan: Plan) -> None:
+    """They follow the outputs."""
+    for graph, entry in {entry.graph: entry for entry in entry_points(model)}.items():
         tensors = scored_tensors(entry)
         for at, tensor in enumerate(tensors, len(graph.outputs)):
             if tensor in graph.outputs and (choice := plan.returns.get((graph, graph.outputs.index(tensor)))):
                 plan.returns[graph, at] = choice
-        add_outputs(candidate.model, graph, tensors)
-    materialize(candidate.model, plan)
-    clean_up(candidate.model)
-    return candidate.model
+        add_outputs(model, graph, tensors)

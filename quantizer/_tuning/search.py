@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from quantizer._algorithms.candidate import Built, Candidate
-from quantizer._errors import ModelError
 from quantizer._numerics import DType
 from quantizer._tuning.precision_ranking import Types
 
@@ -39,13 +38,10 @@ def search(
     best, missed, step = start, start.rung, max(len(ranking) // 32, 1)
     while missed + 1 < (best.rung if best.margin >= 0 else len(ranking)):
         rung = (missed + best.rung) // 2 if best.margin >= 0 else min(missed + step, len(ranking) - 1)
-        try:
-            file = build(ranking[rung])
-            outcome = Outcome(rung, file, margin_of(file))
-        except ModelError:  # The runtime refuses this mix of types.
-            outcome = None
-        if outcome and (outcome.margin >= 0 or outcome.margin > best.margin):
+        file = build(ranking[rung])
+        outcome = Outcome(rung, file, margin_of(file))
+        if outcome.margin >= 0 or outcome.margin > best.margin:
             best = outcome
-        if not outcome or outcome.margin < 0:
+        if outcome.margin < 0:
             missed, step = rung, 2 * step
     return best

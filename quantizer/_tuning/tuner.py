@@ -1,42 +1,30 @@
 """Tries the accuracy methods in turn, and keeps those that help on samples they were not fitted on."""
 
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 
+from quantizer._algorithms.algorithm import Algorithm
 from quantizer._algorithms.candidate import Candidate
-from quantizer._algorithms.context import Caution, Context
-from quantizer._algorithms.cross_layer_equalization import equalize
-from quantizer._algorithms.gated_activations import open_gates
-from quantizer._algorithms.layerwise import Fit, fit_layers
-from quantizer._algorithms.mse_clipping import clip_ranges
-from quantizer._algorithms.pool_scales import free_pools
-from quantizer._algorithms.range_headroom import add_headroom
-from quantizer._algorithms.residual_streams import raise_residuals
-from quantizer._algorithms.smoothquant import open_borders
+from quantizer._algorithms.context import QUICK_SAMPLES, Caution, Context
+from quantizer._algorithms.layerwise import Fit
 from quantizer._errors import ModelError
+from quantizer._graph import Node
 from quantizer._tuning.scorer import HoldoutScorer
 
-Method = Callable[[Candidate, Context], Candidate | None]  # None if it finds nothing to do.
-
-BIASES, POOLS, RESIDUALS = "bias correction", "pool scales", "residual streams"
-EQUALIZATION, GATES, OUTLIERS = "channel equalization", "gated activations", "outlier migration"
-RANGES, REFIT, ROUNDING = "ranges by error", "weight refit", "error-feedback rounding"
-ROOM, RETRIES = "room for unseen values", "other strengths"
-METHODS = (ROOM, BIASES, POOLS, RESIDUALS, EQUALIZATION, GATES, OUTLIERS, RANGES, REFIT, ROUNDING)
-
-_QUICK_SAMPLES = 16
-_WORTH_AN_OPERATOR = 0.5  # In dB. A method that adds operators makes the model slower.
+_log = logging.getLogger(__name__)
 _BEYOND_LUCK = 4.0  # In dB, on a handful of samples.
-_OTHER_STRENGTHS = {"headroom": (0.25, 4.0), "clipping": (0.125, 8.0), "damping": (0.2, 5.0)}  # Factors.
 
 
 @dataclass(frozen=True)
 class Trial:
     method: str
-    gain_db: float | None  # None if it gave no valid model.
+    gain_db: float
     is_kept: bool
+    skipped: Mapping[Node, str] = field(default_factory=dict)  # The layers that it left alone, and why.
 
 
 @dataclass(frozen=True)
@@ -44,82 +32,115 @@ class Tuned:
     candidate: Candidate  # Equal to the float model, but for rounding.
     fit: Fit  # What turned it into `fitted`, and would again after a change of precision.
     fitted: Candidate
-    steps: tuple[Method, ...] = ()  # What made `candidate`.
+    steps: tuple[Algorithm, ...] = ()  # What made `candidate`.
     caution: Caution = field(default_factory=Caution)
     trials: tuple[Trial, ...] = ()
 
     def repeated(self, start: Candidate, context: Context, *, fits: bool = True) -> "Tuned":
         """The same choices, with other ranges or samples."""
-        context = replace(context, caution=self.caution)
-        candidate = _applied(self.steps, start, context) or start
+        context, candidate = replace(context, caution=self.caution), start
+        for step in self.steps:
+            with _blamed_on(step.name):
+                candidate = step.apply(candidate, context).candidate or candidate
         return replace(
-            self, candidate=candidate, fitted=fit_layers(candidate, context, self.fit) if fits else candidate
+            self, candidate=candidate, fitted=self.refitted(candidate, context) if fits else candidate
         )
 
+    def refitted(self, candidate: Candidate, context: Context) -> Candidate:
+        with _blamed_on("layer-wise reconstruction"):
+            return self.fit(candidate, context).candidate or candidate
 
-def _applied(steps: Sequence[Method], start: Candidate, context: Context) -> Candidate | None:
-    """None if no step finds anything to do."""
-    candidate = start
-    for step in steps:
-        candidate = step(candidate, context) or candidate
-    return None if candidate is start else candidate
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:  # Of these, users see only the message.
+        raise ModelError(f"{name} failed: {error}. --effort fast leaves the accuracy methods out") from error
+    except Exception as error:
+        error.add_note(f"This happened in {name}.")
+        raise
 
 
 def tune(
     candidate: Candidate,
     context: Context,
     scorer: HoldoutScorer,
-    methods: Collection[str],
+    algorithms: Sequence[Algorithm],
     *,
     is_thorough: bool,
-    announce: Callable[[str], None],
 ) -> Tuned:
-    tuner = _Tuner(candidate, context, scorer, methods, announce)
-    tuner.run(is_thorough)
+    tuner = _Tuner(candidate, context, scorer, algorithms)
+    tuner.try_rewrites()
+    tuner.try_new_weights(is_thorough)
+    if is_thorough:
+        tuner.try_other_strengths()
     return tuner.result()
 
 
 class _Tuner:
     def __init__(
-        self,
-        candidate: Candidate,
-        context: Context,
-        scorer: HoldoutScorer,
-        methods: Collection[str],
-        announce: Callable[[str], None],
+        self, candidate: Candidate, context: Context, scorer: HoldoutScorer, algorithms: Sequence[Algorithm]
     ) -> None:
-        self._context, self._methods, self._announce = context, methods, announce
-        self._scorer = scorer
+        self._context, self._scorer, self._algorithms = context, scorer, algorithms
+        self._fits = {each: each.apply for each in algorithms if isinstance(each.apply, Fit)}
         self._start = self._best = Tuned(candidate, Fit(), candidate)
-        self._start_score = self._best_score = self._scorer.score(candidate)
+        self._start_score = self._best_score = scorer.score(candidate)
         self._floor = self._start_score  # No method may take an output below this.
-        self._trials: list[Trial] = []
+        self._before: dict[Algorithm, Tuned] = {}  # What each rewrite starts from.
+        self._trials: dict[str, Trial] = {}
 
-    def run(self, is_thorough: bool) -> None:
-        self._try_method(ROOM, add_headroom, -math.inf)
-        self._floor = self._best_score
-        # The biases come first, and are corrected anew in every trial: their error would hide all others.
-        if BIASES in self._methods:
-            self._try(BIASES, self._best, [], Fit(biases=True))
-        self._try_method(POOLS, free_pools)
-        self._try_method(RESIDUALS, raise_residuals, _WORTH_AN_OPERATOR)
+    def try_rewrites(self) -> None:
+        """And bias correction, which is quick, as it takes only a few samples here."""
+        for each in self._algorithms:
+            if fit := self._fits.get(each):
+                if not fit.weights:
+                    self._try(each.name, self._best, [], self._best.fit + fit, each.min_gain_db)
+            elif each.prepares:
+                base = self._before.get(each.prepares, self._best)
+                if (opened := self._applied(each, base)) is not base and self._try(
+                    each.name, opened, [each.prepares], self._best.fit, each.min_gain_db
+                ):
+                    self._before[each.prepares] = opened
+            else:
+                self._before[each] = self._best
+                self._try(each.name, self._best, [each], self._best.fit, each.min_gain_db)
 
-        uneven = self._best
-        self._try_method(EQUALIZATION, equalize)
-        for name, opener in ((GATES, open_gates), (OUTLIERS, self._open_borders)):
-            opened = None
-            if name in self._methods:
-                with self._guarded(name):
-                    opened = opener(uneven.candidate, self._context)
-            if opened:
-                base = replace(uneven, candidate=opened, steps=(*uneven.steps, opener))
-                uneven = base if self._try(name, base, [equalize], margin=_WORTH_AN_OPERATOR) else uneven
-        self._try_method(RANGES, clip_ranges)
+    def try_new_weights(self, is_thorough: bool) -> None:
+        """New weights shift a layer's mean, so they come with a new bias even if that did not help alone."""
+        methods = [each for each, fit in self._fits.items() if fit.weights]
+        for_biases = [each for each in self._fits if each not in methods]
 
-        for name, fit in self._full_fits(is_thorough):
-            self._try(name, self._best, [], fit, is_quick=False)
-        if is_thorough:
-            self._try_other_strengths(uneven)
+        def try_together(chosen: list[Algorithm]) -> bool:
+            fit = sum((self._fits[each] for each in (*for_biases, *chosen)), self._best.fit)
+            name, least = " and ".join(each.name for each in chosen), max(each.min_gain_db for each in chosen)
+            return self._try(name, self._best, [], fit, least, is_quick=False)
+
+        one_by_one = methods
+        if len(methods) > 1 and not is_thorough:
+            one_by_one = [] if try_together(methods) else methods[:-1]
+        for each in one_by_one:
+            try_together([each])
+        if (
+            self._best.fit.biases
+            and not self._best.fit.weights
+            and len(self._context.samples) > QUICK_SAMPLES
+        ):
+            try_together(for_biases)
+
+    def try_other_strengths(self) -> None:
+        """From the first rewrite that has a strength. Ranges are always worth another try."""
+        rewrites = list(dropwhile(lambda each: not each.strengths, self._before))
+        base = self._before[rewrites[0]] if rewrites else self._best
+        steps = [each for each in rewrites if each in self._best.steps or each.chooses_ranges]
+        for name, factors in (item for each in self._algorithms for item in each.strengths.items()):
+            for factor in factors:
+                before = self._context
+                caution = replace(before.caution, **{name: getattr(Caution(), name) * factor})
+                self._context = replace(before, caution=caution)
+                if self._try("other strengths", base, steps, self._best.fit, is_quick=False):
+                    break
+                self._context = before
 
     def result(self) -> Tuned:
         """Of several trials, one wins by luck alone. So the whole gain must be larger than its error."""
@@ -129,84 +150,56 @@ class _Tuner:
         if self._context.has_rare_events:  # They are too few for that test, and may be what matters most.
             is_clear &= self._best_score.on_unusual.gain_over(self._start_score.on_unusual)[0] > _BEYOND_LUCK
         if is_clear and not self._best_score.loses_to(self._start_score):
-            return replace(self._best, trials=tuple(self._trials))
-        return replace(self._start, trials=tuple(replace(trial, is_kept=False) for trial in self._trials))
+            return replace(self._best, trials=tuple(self._trials.values()))
+        return replace(
+            self._start, trials=tuple(replace(each, is_kept=False) for each in self._trials.values())
+        )
 
-    def _open_borders(self, candidate: Candidate, context: Context) -> Candidate | None:
-        """A float residual stream may only pay once the layers that write to it have lost their outliers."""
-        raised = raise_residuals(candidate, context) if RESIDUALS in self._methods else None
-        return open_borders(raised or candidate, context)
-
-    def _full_fits(self, is_thorough: bool) -> Iterator[tuple[str, Fit]]:
-        """New weights shift a layer's mean, so they come with a new bias even if that did not help alone."""
-        biases, refits, rounds = (name in self._methods for name in (BIASES, REFIT, ROUNDING))
-        if refits and rounds and not is_thorough:
-            yield f"{REFIT} and {ROUNDING}", Fit(biases, refit=True, rounding=True)
-            refits, rounds = not self._best.fit.refit, False
-        if refits:
-            yield REFIT, Fit(biases, refit=True)
-        if rounds:
-            yield ROUNDING, Fit(biases, self._best.fit.refit, rounding=True)
-        if self._best.fit == Fit(biases=True) and len(self._context.samples) > _QUICK_SAMPLES:
-            yield BIASES, self._best.fit
-
-    def _try_other_strengths(self, uneven: Tuned) -> None:
-        kept = {trial.method for trial in self._trials if trial.is_kept}
-        steps: list[Method] = [equalize] if kept & {EQUALIZATION, GATES, OUTLIERS} else []
-        steps += [clip_ranges] if RANGES in self._methods else []
-        for name, factors in _OTHER_STRENGTHS.items():
-            for factor in factors:
-                before = self._context
-                caution = replace(before.caution, **{name: getattr(Caution(), name) * factor})
-                self._context = replace(before, caution=caution)
-                if self._try(RETRIES, uneven, steps, is_quick=False):
-                    break
-                self._context = before
-
-    def _try_method(self, name: str, method: Method, margin: float = 0.0) -> None:
-        if name in self._methods:
-            self._try(name, self._best, [method], margin=margin)
+    def _applied(self, step: Algorithm, base: Tuned) -> Tuned:
+        """`base` itself, if the step finds nothing to do."""
+        with _blamed_on(step.name):
+            candidate, skipped = step.apply(base.candidate, self._context)
+        if skipped:
+            self._trials.setdefault(step.name, Trial(step.name, 0.0, False, skipped))
+        return replace(base, candidate=candidate, steps=(*base.steps, step)) if candidate else base
 
     def _try(
         self,
         name: str,
         base: Tuned,
-        steps: Sequence[Method],
-        fit: Fit | None = None,
-        margin: float = 0.0,
+        steps: Sequence[Algorithm],
+        fit: Fit,
+        min_gain_db: float = 0.0,
         *,
         is_quick: bool = True,
     ) -> bool:
-        self._announce(name)
-        context, fit = self._context, fit or self._best.fit
-        with self._guarded(name):
-            if (candidate := _applied(steps, base.candidate, context) if steps else base.candidate) is None:
-                return False
-            fitted = fit_layers(candidate, context, fit, _QUICK_SAMPLES if is_quick else None)
-            score = self._scorer.score(fitted)
-            gain, _ = score.gain_over(self._best_score)
-            is_kept = gain > margin and (name == ROOM or not score.loses_to(self._floor))
-            if is_kept:
-                self._best = Tuned(candidate, fit, fitted, (*base.steps, *steps), context.caution)
-                self._best_score = score
-            self._record(Trial(name, gain, is_kept))
-            return is_kept
-        return False
-
-    @contextmanager
-    def _guarded(self, name: str) -> Iterator[None]:
-        """A graph that one method cannot handle still gets the others. The summary names the one."""
-        try:
-            yield
-        except (ModelError, ValueError, LookupError):
-            self._record(Trial(name, None, is_kept=False))
+        _log.info("Trying %s", name)
+        context, trial = self._context, base
+        for step in steps:
+            trial = self._applied(step, trial)
+        if steps and trial is base:
+            return False
+        with _blamed_on(name):
+            fitted, skipped = fit(trial.candidate, context.quick() if is_quick else context)
+            score = self._scorer.score(fitted := fitted or trial.candidate)
+        gain, _ = score.gain_over(self._best_score)
+        is_forced = min_gain_db == -math.inf
+        is_kept = is_forced or (gain > min_gain_db and not score.loses_to(self._floor))
+        if is_kept:
+            self._best, self._best_score = (
+                Tuned(trial.candidate, fit, fitted, trial.steps, context.caution),
+                score,
+            )
+        if is_forced:
+            self._floor = score
+        self._record(Trial(name, gain, is_kept, {} if steps else skipped))
+        return is_kept
 
     def _record(self, trial: Trial) -> None:
         """A method that is tried again has one entry, with what it gained in all."""
-        at = next((at for at, each in enumerate(self._trials) if each.method == trial.method), None)
-        if at is None:
-            self._trials.append(trial)
-        elif trial.is_kept:
-            earlier = self._trials[at]
-            total = (trial.gain_db or 0) + (earlier.gain_db or 0) * earlier.is_kept
-            self._trials[at] = replace(trial, gain_db=total)
+        earlier = self._trials.get(trial.method, replace(trial, is_kept=False))
+        if trial.is_kept or not earlier.is_kept:
+            gain = trial.gain_db + earlier.gain_db * earlier.is_kept
+            self._trials[trial.method] = replace(
+                trial, gain_db=gain, skipped=trial.skipped or earlier.skipped
+            )

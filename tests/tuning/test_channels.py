@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from quantizer._algorithms.bias_correction import BIAS_CORRECTION
 from quantizer._algorithms.cross_layer_equalization import equalize
-from quantizer._algorithms.layerwise import Fit, fit_layers
 from tests.ops.test_operators import ROWS
 from tests.support.judges import worst_sqnr
 from tests.support.net import RELU, Net
@@ -23,7 +23,7 @@ class BehindLayers(Net):
 def check(net, model, samples=None):
     samples = samples or net.samples(6)
     candidate, context = candidate_of(model, samples)
-    equalized = equalize(candidate, context)
+    equalized = equalize(candidate, context).candidate
     assert worst_sqnr(model, in_float(equalized or candidate), samples[:3]) > 90
     return equalized, context
 
@@ -56,4 +56,5 @@ def test_an_empty_constant_is_no_obstacle():
     total = net.dense(net.dense(net.input(1, 6), 6, fusedActivationFunction=RELU), 1)
     scalar = net.op("RESHAPE", total, net.tensor((0,), "int32"), shape=())
     equalized, context = check(net, net.build(scalar))
-    assert fit_layers(equalized, context, Fit(biases=True)) is not equalized
+    fitted, skipped = BIAS_CORRECTION.apply(equalized, context)
+    assert fitted and not skipped

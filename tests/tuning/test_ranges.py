@@ -11,7 +11,7 @@ from tests.support.tuning import candidate_of
 
 def narrowed(model, samples, operator):
     """The file, and the range of the operator's input."""
-    candidate = clip_ranges(*candidate_of(model, samples))
+    candidate = clip_ranges(*candidate_of(model, samples)).candidate
     content = bytes(build(candidate).content)
     scale, zero_point = Parsed(content).one(operator).inputs[0].params
     return content, (scale * (-128 - zero_point), scale * (127 - zero_point))

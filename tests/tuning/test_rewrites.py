@@ -26,7 +26,6 @@ EXACT_DB = 100
 
 
 def quantized(candidate):
-    candidate = candidate.copy()
     return bytes(build(candidate).content)
 
 
@@ -35,7 +34,7 @@ def gain_of(methods, net, model):
     before, context = candidate_of(model, net.samples(200))
     after, new = before, net.samples(40, seed=9)
     for method in methods:
-        after = method(after, context)
+        after = method(after, context).candidate
     assert worst_sqnr(model, in_float(after), net.samples(8)) > EXACT_DB
     files = quantized(before), quantized(after)
     return worst_sqnr(model, files[1], new) - worst_sqnr(model, files[0], new), Parsed(files[1])
@@ -96,7 +95,7 @@ def test_channels_that_reach_a_curve_or_an_output_are_left_alone(blocker):
     x = conv(net, net.input(1, 6, 6, 4), GAINS)
     other = x if blocker == "an output" else net.op(blocker, x)
     candidate, context = candidate_of(net.build(conv(net, x, np.ones(5), undo=GAINS), other), net.samples())
-    assert equalize(candidate, context) is None
+    assert equalize(candidate, context).candidate is None
 
 
 def test_a_channel_that_relu6_clips_keeps_its_scale():
@@ -112,7 +111,7 @@ def test_shared_weights_are_not_copied():
     for _ in range(2):
         x = net.op("FULLY_CONNECTED", x, weights, None, fusedActivationFunction=RELU)
     candidate, context = candidate_of(net.build(net.dense(x, 3)), net.samples())
-    assert equalize(candidate, context) is None
+    assert equalize(candidate, context).candidate is None
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -120,7 +119,7 @@ def test_no_rewrite_changes_a_random_graph(seed):
     model, samples = random_graph(seed)
     candidate, context = candidate_of(model, samples)
     for method in (free_pools, raise_residuals, open_borders, open_gates, equalize):
-        candidate = method(candidate, context) or candidate
+        candidate = method(candidate, context).candidate or candidate
     assert worst_sqnr(model, in_float(candidate), samples[:5]) > 80
 
 
@@ -143,7 +142,7 @@ def test_a_wide_pool_gets_its_own_scale(size, replacement):
 def test_a_pool_with_padding_stays():
     net = Net()
     pooled = net.pool("AVERAGE_POOL_2D", net.input(1, 8, 8, 4), 5, 1, padding=SAME)
-    assert free_pools(*candidate_of(net.build(pooled), net.samples())) is None
+    assert free_pools(*candidate_of(net.build(pooled), net.samples())).candidate is None
 
 
 def test_outliers_move_into_the_weights_of_a_transformer():
@@ -157,4 +156,7 @@ def test_the_residuals_of_a_model_without_normalizations_stay_int8():
     net = Net()
     x = net.conv(net.input(1, 4, 4, 4), 4)
     candidate, context = candidate_of(net.build(net.op("ADD", x, net.conv(x, 4))), net.samples())
-    assert raise_residuals(candidate, context) is None and open_borders(candidate, context) is None
+    assert (
+        raise_residuals(candidate, context).candidate is None
+        and open_borders(candidate, context).candidate is None
+    )

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._tuning import tuner
+from quantizer._algorithms.algorithm import Algorithm, Applied
+from quantizer._algorithms.catalog import ALGORITHMS
+from quantizer._pipeline import tuning
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import Net
 from tests.support.tuning import transformer, uneven_block
@@ -47,12 +49,12 @@ def test_a_method_that_only_suits_the_samples_it_saw_is_left_out(monkeypatch):
         seen = candidate.plan.observed[source]
         fitted = np.array([sample.arrays[0] for sample in context.samples])
         candidate.plan.observed[source] = seen.spanning(type(seen.chosen)(fitted.min() / 2, fitted.max() / 2))
-        return candidate
+        return Applied(candidate)
 
-    monkeypatch.setattr(tuner, "clip_ranges", tight)
+    monkeypatch.setattr(tuning, "ALGORITHMS", [*ALGORITHMS, Algorithm("tight", tight)])
     net, model = uneven_block()
     reached, result = sqnr_of(net, model, net.samples(60))
-    (trial,) = (method for method in result.report.methods if method.name == "ranges by error")
+    (trial,) = (method for method in result.report.methods if method.name == "tight")
     assert trial.gain_db < 0 and not trial.is_kept and reached > 30
 
 
@@ -78,7 +80,7 @@ def test_the_greatest_effort_tries_more():
         sqnr_of(net, model, net.samples(200), effort=e) for e in ("default", "max")
     )
     assert most > default - 0.5
-    assert {"weight refit", "error-feedback rounding", "other strengths"} <= {
+    assert {"least-squares reconstruction", "GPTQ", "other strengths"} <= {
         m.name for m in result.report.methods
     }
 
@@ -86,7 +88,7 @@ def test_the_greatest_effort_tries_more():
 def test_a_range_method_that_was_asked_for_stands():
     net, model = uneven_block()
     report = quantizer.quantize(model, net.samples(), ranges="percentile").report
-    assert report.methods and "ranges by error" not in [method.name for method in report.methods]
+    assert report.methods and "MSE clipping" not in [method.name for method in report.methods]
 
 
 def test_without_a_fallback_no_method_adds_a_float_operator():

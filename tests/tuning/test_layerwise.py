@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 
+from quantizer._algorithms.bias_correction import BIAS_CORRECTION
 from quantizer._algorithms.candidate import build
-from quantizer._algorithms.layerwise import Fit, fit_layers
+from quantizer._algorithms.gptq import GPTQ
+from quantizer._algorithms.layerwise import Fit
+from quantizer._algorithms.least_squares import LEAST_SQUARES
 from quantizer._planning import Settings
 from quantizer._planning.schemes import SCHEMES
 from tests.support.judges import Parsed, outputs_of, sqnr
@@ -26,6 +29,7 @@ LAYERS = {
     "depthwise": lambda net, x: depthwise(net, x, multiplier=2),
     "dense": lambda net, x: net.op("FULLY_CONNECTED", x, net.random(6, 8), None, keepNumDims=True),
 }
+BIASES = BIAS_CORRECTION.apply
 W4 = Settings(scheme=SCHEMES["w4"])
 
 
@@ -37,7 +41,7 @@ def smooth(net, count, seed, offset=0.0):
 
 def errors(model, samples, new, fit, settings=None):
     candidate, context = candidate_of(model, samples, settings)
-    fitted = fit_layers(candidate, context, fit)
+    fitted = fit(candidate, context).candidate or candidate
     content = bytes(build(fitted).content)
     return outputs_of(model, new)[0], outputs_of(content, new)[0], Parsed(content)
 
@@ -52,15 +56,15 @@ def test_a_corrected_bias_removes_each_channels_mean_error(layer):
         wanted, got, _ = errors(model, *data, fit)
         return np.linalg.norm((got - wanted).reshape(-1, output.shape[-1]).mean(0))
 
-    assert mean_error(Fit(biases=True)) < mean_error(Fit()) / 3
+    assert mean_error(BIASES) < mean_error(Fit()) / 3
 
 
 @pytest.mark.parametrize("name", ["convolution", "dilated", "grouped", "dense"])
-def test_error_feedback_beats_rounding_each_weight_alone(name):
+def test_gptq_beats_rounding_each_weight_alone(name):
     net = Net()
     model = net.build(LAYERS[name](net, net.input(1, 6, 6, 8)))
     data = smooth(net, 100, 1), smooth(net, 50, 2)
-    wanted, got, parsed = errors(model, *data, Fit(biases=True, rounding=True), W4)
+    wanted, got, parsed = errors(model, *data, BIASES + GPTQ.apply, W4)
 
     (weights,) = (t for t in parsed.tensors if t.type == "int4")
     (original,) = (t for t in Parsed(model).tensors if t.shape == weights.shape)
@@ -71,14 +75,16 @@ def test_error_feedback_beats_rounding_each_weight_alone(name):
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
-def test_a_refit_leans_on_the_inputs_that_rounding_spares(layer):
+def test_reconstruction_leans_on_the_inputs_that_rounding_spares(layer):
     """One outlier makes the steps coarse, and an average of neighbours is then better than any one."""
     net = Net()
     model = net.build(layer(net, net.input(1, 6, 6, 8)))
     samples, new = smooth(net, 200, 1), smooth(net, 50, 2)
     samples[-1][0][0, 0, 0] *= 0  # The last sample is held out, so only calibration sees this.
     samples[-1][0][0, 0, 0, :] = 150 * np.eye(8)[0]
-    before, after = (sqnr(*errors(model, samples, new, fit)[:2]) for fit in (Fit(True), Fit(True, True)))
+    before, after = (
+        sqnr(*errors(model, samples, new, fit)[:2]) for fit in (BIASES, BIASES + LEAST_SQUARES.apply)
+    )
     assert after > before
 
 
@@ -87,6 +93,6 @@ def test_a_layer_makes_up_for_the_one_before_it():
     hidden = net.dense(net.input(1, 32), 64, fusedActivationFunction=RELU)
     model = net.build(net.dense(hidden, 4))
     data = smooth(net, 400, 1), smooth(net, 100, 2)
-    fits = Fit(biases=True), Fit(biases=True, refit=True, rounding=True)
+    fits = BIASES, BIASES + LEAST_SQUARES.apply + GPTQ.apply
     before, after = (sqnr(*errors(model, *data, fit, W4)[:2]) for fit in fits)
     assert after > before + 2

@@ -1,22 +1,18 @@
 """One layer of a quantized graph, run in float on inputs of our choice."""
 
 from collections.abc import Container, Mapping, Sequence
+from functools import cached_property
 
 from quantizer._evaluation.matching import real_constant, variables
 from quantizer._graph import Node, Tensor
+from quantizer._graph.node import tensors_of
+from quantizer._interpreter.interpreter import Interpreter
 from quantizer._numerics import Array, DType
 from quantizer._ops import definition_of
 from quantizer._ops.conversions import CONVERSIONS
-from quantizer._runtime import LiteRTBackend
 from quantizer._runtime.constants import is_static
-from quantizer._runtime.partition import Region, Step
 
 _MOST_PARTS = 8
-
-
-def alone(node: Node) -> tuple[list[Tensor], Step]:
-    inputs = [tensor for tensor in dict.fromkeys(variables(node)) if not tensor.is_variable]
-    return inputs, LiteRTBackend(forgetful=True).compile(Region([node], inputs, list(node.outputs)))
 
 
 def unconverted(tensor: Tensor) -> Tensor:
@@ -26,7 +22,7 @@ def unconverted(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class Replay:
+class IsolatedLayer:
     """The operator, and those before it that have no counterpart in the float model.
 
     Quantized and compressed constants have the values that they stand for, and no activation is rounded.
@@ -39,10 +35,10 @@ class Replay:
         constants = [tensor for part in parts for tensor in part.present_inputs if is_static(tensor)]
         self.has_lossy_constants = any(map(_is_lossy, constants))
         self.has_real_constants = self.has_lossy_constants or any(t.dtype is DType.FLOAT32 for t in constants)
-        self._parts, self._steps = parts, dict[Node, Step]()
+        self._parts, self._interpreter = parts, Interpreter()
 
     @classmethod
-    def of(cls, node: Node, matched: Container[Tensor]) -> "Replay | None":
+    def of(cls, node: Node, matched: Container[Tensor]) -> "IsolatedLayer | None":
         parts, pending = [], [node]
         while pending:
             part = pending.pop(0)
@@ -57,29 +53,35 @@ class Replay:
         return cls(list(dict.fromkeys(reversed(parts))))
 
     def __call__(self, inputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-        values = dict(inputs)
-        for part in self._parts:
-            if part not in self._steps:
-                self._steps[part] = alone(_in_float(part))[1]
-            operands = [values[unconverted(tensor)] for tensor in dict.fromkeys(variables(part))]
-            values |= zip(part.outputs, self._steps[part](operands), strict=True)
-        return values
+        nodes, twins = self._in_float
+        frame = {twins[tensor]: values for tensor, values in inputs.items()}
+        self._interpreter.run(nodes, frame)
+        return {tensor: frame[twins[tensor]] for tensor in self.node.outputs}
+
+    @cached_property
+    def _in_float(self) -> tuple[list[Node], dict[Tensor, Tensor]]:
+        origins = {t: t if is_static(t) else unconverted(t) for t in tensors_of(self._parts)}
+        twins = {tensor: _twin(tensor) for tensor in origins.values()}
+        nodes = [
+            part.clone(
+                inputs=tuple(tensor and twins[origins[tensor]] for tensor in part.inputs),
+                outputs=tuple(twins[tensor] for tensor in part.outputs),
+                options={key: value for key, value in part.options.items() if key != "quantized_bias_type"},
+                version=None,
+            )
+            for part in self._parts
+        ]
+        return nodes, twins
 
 
 def _is_lossy(tensor: Tensor) -> bool:
     return is_static(tensor) and (tensor.producer is not None or tensor.is_quantized)
 
 
-def _in_float(node: Node) -> Node:
-    def twin(tensor: Tensor) -> Tensor:
-        if _is_lossy(tensor):
-            values = real_constant(tensor)
-            return Tensor.constant(
-                tensor.name, values, DType.FLOAT32 if values.dtype.kind == "f" else tensor.dtype
-            )
-        return tensor.clone(dtype=DType.FLOAT32, qparams=None) if tensor.is_quantized else tensor.clone()
-
-    twins = {tensor: twin(tensor) for tensor in (*node.present_inputs, *node.outputs)}
-    options = {key: value for key, value in node.options.items() if key != "quantized_bias_type"}
-    inputs, outputs = tuple(t and twins[t] for t in node.inputs), tuple(twins[t] for t in node.outputs)
-    return node.clone(inputs=inputs, outputs=outputs, options=options, version=None)
+def _twin(tensor: Tensor) -> Tensor:
+    if _is_lossy(tensor):
+        values = real_constant(tensor)
+        return Tensor.constant(
+            tensor.name, values, DType.FLOAT32 if values.dtype.kind == "f" else tensor.dtype
+        )
+    return tensor.clone(dtype=DType.FLOAT32, qparams=None) if tensor.is_quantized else tensor.clone()

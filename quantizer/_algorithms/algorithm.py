@@ -1,0 +1,31 @@
+"""The interface of every accuracy method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.context import Context
+from quantizer._graph import Node
+
+WORTH_AN_OPERATOR_DB = 0.5  # A method that adds operators makes the model slower.
+
+
+class Applied(NamedTuple):
+    candidate: Candidate | None  # An edited copy, or None if there was nothing to do.
+    skipped: Mapping[Node, str] = {}  # The layers that the method is meant for but left alone, and why.
+
+
+@dataclass(frozen=True, eq=False)
+class Algorithm:
+    """`apply` checks beforehand what it cannot handle. An exception from it is a bug, and ends the run."""
+
+    name: str
+    apply: Callable[[Candidate, Context], Applied]
+    min_gain_db: float = 0.0  # On held-out samples, for it to be kept.
+    prepares: Algorithm | None = None  # It only opens the way for that one, which then runs anew behind it.
+    chooses_ranges: bool = False  # It gives way to a range method that the user chose.
+    # For the greatest effort: fields of `Caution` that it reads, and the factors to try on each.
+    strengths: Mapping[str, Sequence[float]] = field(default_factory=dict)

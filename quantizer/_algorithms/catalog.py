@@ -1,0 +1,25 @@
+"""Every accuracy method, in the order in which they are tried."""
+
+from quantizer._algorithms.bias_correction import BIAS_CORRECTION
+from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZATION
+from quantizer._algorithms.gated_activations import GATED_ACTIVATIONS
+from quantizer._algorithms.gptq import GPTQ
+from quantizer._algorithms.least_squares import LEAST_SQUARES
+from quantizer._algorithms.mse_clipping import MSE_CLIPPING
+from quantizer._algorithms.pool_scales import POOL_SCALES
+from quantizer._algorithms.range_headroom import RANGE_HEADROOM
+from quantizer._algorithms.residual_streams import RESIDUAL_STREAMS
+from quantizer._algorithms.smoothquant import SMOOTHQUANT
+
+ALGORITHMS = [
+    RANGE_HEADROOM,
+    BIAS_CORRECTION,  # Early, and anew in every later trial: the error of the biases would hide all others.
+    POOL_SCALES,
+    RESIDUAL_STREAMS,
+    CROSS_LAYER_EQUALIZATION,
+    GATED_ACTIVATIONS,
+    SMOOTHQUANT,
+    MSE_CLIPPING,
+    LEAST_SQUARES,
+    GPTQ,
+]

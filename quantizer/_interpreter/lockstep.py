@@ -1,0 +1,135 @@
+"""Takes all samples through a model together, one operator at a time: exactly, and as if quantized.
+
+A loop or a variable makes one run depend on the whole of another, so those cannot go in step. The float
+model therefore runs first, and records what each call and each variable gives. Every call of a body then
+counts as a sample of that body.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantizer._data import Sample
+from quantizer._graph import Graph, Model, Node, Tensor
+from quantizer._interpreter.floats import blanks, by_graph, entry_of, variables
+from quantizer._interpreter.interpreter import Frame, Interpreter
+from quantizer._numerics import Array
+from quantizer._ops.control import ACCESSES
+from quantizer._planning import Plan
+from quantizer._runtime import Executor, LiteRTBackend
+from quantizer._runtime.constants import expands_constant
+
+_MOST_VALUES = 64_000_000  # Held at once, at five bytes each. Large tensors leave room for fewer samples.
+_MOST_CALLS = 2048  # Of one body.
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The runs of one graph, which have all reached the same operator."""
+
+    interpreter: Interpreter
+    frames: list[Frame]
+
+    def read(self, node: Node, tensor: Tensor, run: int) -> Array:
+        return self.interpreter.read(node, tensor, self.frames[run])
+
+    def advance(self, node: Node, spent: Sequence[Tensor]) -> None:
+        for frame in self.frames:
+            self.interpreter.run([node], frame)
+            for tensor in spent:
+                del frame[tensor]
+        self.interpreter.release(node)
+
+
+Visit = Callable[[Graph, Node, Runs, Runs], None]  # Gets the exact runs, and then the quantized ones.
+
+
+def interpret(model: Model, samples: Sequence[Sample], plan: Plan | None, visit: Visit) -> None:
+    """`visit` comes before each operator runs. Constants that it changes count only in the quantized runs.
+
+    Without a plan, it gets the exact runs twice.
+    """
+    with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper:
+        for graph, given in _given_values(model, samples).items():
+            exact = _runs(Interpreter(), given)
+            quantized = _runs(Interpreter(plan), given) if plan else exact
+            originals = {node: node.clone() for node in graph.nodes if not _is_recorded(node)}
+            last_readers = {tensor: node for node in originals for tensor in variables(node)}
+            for node, original in originals.items():
+                if expands_constant(node):
+                    continue
+                visit(graph, node, exact, quantized)
+                spent = [tensor for tensor in variables(node) if last_readers[tensor] is node]
+                in_float = helper.submit(exact.advance, original, spent)
+                if plan:
+                    quantized.advance(node, spent)
+                in_float.result()
+
+
+def _runs(interpreter: Interpreter, given: list[dict[Tensor, Array]]) -> Runs:
+    frames: list[Frame] = [{} for _ in given]
+    for frame, arrays in zip(frames, given, strict=True):
+        for tensor, values in arrays.items():
+            interpreter.write(tensor, values, frame)
+    return Runs(interpreter, frames)
+
+
+def _is_recorded(node: Node) -> bool:
+    return bool(node.bodies) or node.op in (*ACCESSES, "VAR_HANDLE")
+
+
+def _given_values(model: Model, samples: Sequence[Sample]) -> dict[Graph, list[dict[Tensor, Array]]]:
+    """For each run of each graph, the tensors that its operators do not compute in step."""
+    entries = {
+        graph: own[: _room(graph, sum(array.size for array in own[0].arrays))]
+        for graph, own in by_graph(model, samples).items()
+    }
+    if not any(map(_is_recorded, model.nodes())):
+        return {
+            graph: [dict(zip(graph.inputs, each.arrays, strict=True)) | blanks(graph) for each in own]
+            for graph, own in entries.items()
+        }
+    records: dict[Graph, dict[Tensor, _Record]] = {}
+    for graph in model.graphs:
+        given = [*graph.inputs, *(t for node in filter(_is_recorded, graph.nodes) for t in node.outputs)]
+        room = max(len(entries.get(graph, ())), min(_room(graph), _MOST_CALLS))
+        records[graph] = {tensor: _Record(room) for tensor in given if tensor.dtype.has_numpy}
+    observers = {tensor: record.add for each in records.values() for tensor, record in each.items()}
+    executor = Executor(model, [LiteRTBackend(forgetful=True)], dict(observers))
+    chosen = {id(sample) for own in entries.values() for sample in own}
+    for sample in (sample for sample in samples if id(sample) in chosen):
+        executor.call(entry_of(model, sample).graph, sample.arrays)
+    return {
+        graph: [dict(zip(own, arrays, strict=True)) | blanks(graph) for arrays in runs]
+        for graph, own in records.items()
+        if (runs := list(zip(*(record.arrays for record in own.values()), strict=True)))
+    }
+
+
+class _Record:
+    """An even draw from the values that a tensor takes. Those of one graph all keep the same runs."""
+
+    def __init__(self, room: int) -> None:
+        self.arrays: list[Array] = []
+        self._room, self._seen, self._generator = room, 0, np.random.default_rng(0)
+
+    def add(self, values: Array) -> None:
+        self._seen += 1
+        if self._seen <= self._room:
+            self.arrays.append(values)
+        elif (at := int(self._generator.integers(self._seen))) < self._room:
+            self.arrays[at] = values
+
+
+def _room(graph: Graph, input_size: int | None = None) -> int:
+    """How many runs fit in memory. Stored shapes may be placeholders, for inputs larger than they say."""
+    last_readers = {tensor: node for node in graph.nodes for tensor in variables(node)}
+    stored = alive = widest = sum(math.prod(tensor.shape) for tensor in graph.inputs)
+    for node in graph.nodes:
+        alive += sum(math.prod(tensor.shape) for tensor in node.outputs if not expands_constant(node))
+        alive -= sum(math.prod(tensor.shape) for tensor in variables(node) if last_readers[tensor] is node)
+        widest = max(widest, alive)
+    return max(_MOST_VALUES // max(widest * (input_size or stored) // max(stored, 1), 1), 1)
