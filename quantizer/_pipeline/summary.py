@@ -21,7 +21,7 @@ from quantizer._pipeline.verdict import Verdict
 from quantizer._planning import Plan
 from quantizer._planning.precision import computes_in_float
 from quantizer._reporting import FallbackOperator, OutputFidelity, Report
-from quantizer._reporting.report import Goal, MethodGain
+from quantizer._reporting.report import Goal, MethodGain, SkippedLayer
 
 
 def report_on(
@@ -47,7 +47,13 @@ def report_on(
         **_type_counts(file.model, file.plan),
         methods=[
             MethodGain(
-                name=each.method, gain_db=each.gain_db and round(each.gain_db, 2), is_kept=each.is_kept
+                name=each.method,
+                gain_db=round(each.gain_db, 2),
+                is_kept=each.is_kept,
+                skipped=[
+                    SkippedLayer(operator=node.op, output=node.name, reason=why)
+                    for node, why in each.skipped.items()
+                ],
             )
             for each in tuning.methods
         ],

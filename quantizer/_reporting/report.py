@@ -38,12 +38,22 @@ class OutputFidelity:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SkippedLayer:
+    """A layer that an accuracy method is meant for, but left alone."""
+
+    operator: str
+    output: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class MethodGain:
-    """What an accuracy method added to those before it, on held-out samples. None: it gave no valid model."""
+    """What an accuracy method added to those before it, on held-out samples."""
 
     name: str
-    gain_db: float | None
+    gain_db: float | None  # None only in stored reports, for a method that gave no valid model.
     is_kept: bool
+    skipped: list[SkippedLayer] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +133,7 @@ def summary(report: Report) -> str:
         "Weights": [
             f"{counted(count, 'tensor')} in {dtype}" for dtype, count in report.compressed_weights.items()
         ],
-        "Methods": list(map(_method_line, report.methods)),
+        "Methods": [line for method in report.methods for line in _method_lines(method)],
         "Repairs": report.repairs[:_REPAIRS_SHOWN]
         + [f"and {more_repairs} more (see --json)"] * (more_repairs > 0),
         "SQNR": list(_output_lines(report)),
@@ -156,10 +166,12 @@ def _integer_operators(report: Report) -> list[str]:
     return [f"{count} in {dtype}" for dtype, count in counts.items() if count]
 
 
-def _method_line(method: MethodGain) -> str:
-    if method.gain_db is None:
-        return f"{method.name}: left out, as it gave no valid model"
-    return f"{method.gain_db:+5.1f} dB  {method.name}" + "  (left out)" * (not method.is_kept)
+def _method_lines(method: MethodGain) -> Iterator[str]:
+    yield f"{method.gain_db or 0:+5.1f} dB  {method.name}" + "  (left out)" * (not method.is_kept)
+    for reason, count in Counter(layer.reason for layer in method.skipped).items():
+        first = next(layer for layer in method.skipped if layer.reason == reason)
+        others = f" and {count - 1} more" * (count > 1)
+        yield f"{'':10}skipped {first.operator} '{shorten(first.output)}'{others}: {reason}"
 
 
 def _fallback_lines(fallbacks: list[FallbackOperator]) -> list[str]:
