@@ -31,7 +31,13 @@ from quantizer._ops.integer import (
     output_bounds,
     to_codes,
 )
-from quantizer._ops.matmul_views import ConvView, DepthwiseView, MatmulView
+from quantizer._ops.matmul_views import (
+    BatchMatmulView,
+    ConvView,
+    DepthwiseView,
+    MatmulView,
+    TransposedConvView,
+)
 from quantizer._ops.window import Window
 
 _INT32_CODE, _INT64_CODE = 2, 4
@@ -272,6 +278,7 @@ OPERATORS = [
         _layer_kernel(products.transposed_sums, TRANSPOSED_WEIGHTS, rank=4, data_position=2),
         data=(2,),
         weights=TRANSPOSED_WEIGHTS,
+        as_matmul=TransposedConvView,
         grain=math.prod,
     ),
     Operator(
@@ -314,6 +321,7 @@ OPERATORS = [
         data=(0, 1),
         options_table="BatchMatMulOptions",
         hybrid_options=_ASYMMETRIC_INPUTS,
+        as_matmul=BatchMatmulView,
         symmetric_constants=True,
         grain=math.prod,
     ),

@@ -71,6 +71,8 @@ def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
         tensor = node.input(position)
         if tensor.is_constant:
             choice = plan.covering(tensor, dtype, symmetric=definition.symmetric_constants)
+            if (given := plan.weight_params.get(node)) and given.dtype is dtype and not definition.weights:
+                choice = choice._replace(params=given)
         else:
             choice = plan.offered(tensor, dtype)
         params = choice.params

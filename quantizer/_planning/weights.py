@@ -152,9 +152,9 @@ class WeightPlanner:
         return None
 
     def _params_alone(self, weights: Constant) -> QParams:
-        plan, (node, position), tensor, axis = self._plan, weights.use, weights.tensor, weights.axis or 0
+        plan, node, tensor, axis = self._plan, weights.use.node, weights.tensor, weights.axis or 0
         dtype, block = plan.weights[node].dtype, self._block_size(node)
-        if position == 1 and (given := plan.weight_params.get(node)) and given.dtype is dtype:
+        if (given := plan.weight_params.get(node)) and given.dtype is dtype:
             return given
         scales = self._scales(node, tensor, axis, block)
         # Zeros are exact at any scale. Blocks store theirs as float16.
