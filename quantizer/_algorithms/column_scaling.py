@@ -126,7 +126,7 @@ def _scale_output(graph: Graph, chain: list[Node | None], low: Array, high: Arra
     if activation is None or activation.bounds.high < np.inf:
         return False
     # A RELU lets a factor pass, and no offset. Columns around zero need none.
-    is_centred = not activation and bool((_UNEVEN * (high - low) < np.maximum(-low, high)).any())
+    is_centred = not activation and bool((2 * (high - low) < np.maximum(-low, high)).any())
     middle = (low + high) / 2 * is_centred
     scale = _half_widths(low, high) if is_centred else np.maximum(np.maximum(-low, high), 1e-20)
     scaled, centred = (output.clone(name=f"{output.name}/{step}") for step in ("scaled", "centred"))

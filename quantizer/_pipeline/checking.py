@@ -13,6 +13,7 @@ from quantizer._tuning.holdout import Split
 
 # A repair that stopped where the ruin ends would leave a poor file. This much more leaves a good one.
 _REPAIRED_DB = 17.0
+_KEPT_DB = 10.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,16 @@ class Check:
         """Each group is judged alone, since the louder one would hide the other."""
         reference, unusual = self.open_reference(), self.parts.unusual
         typical = judge(reference, runner, self.parts.typical(self.samples), self.warm_up)
+        typical = list(map(_of_background, typical)) if unusual else typical
         return typical + [_of_unusual(each, len(unusual)) for each in judge(reference, runner, unusual)]
+
+
+def _of_background(judgement: Judgement) -> Judgement:
+    """Beside rare events, the output for silence barely varies. It is enough that its value is kept."""
+    errors = judgement.errors
+    if errors.kl is not None or judgement.losses[0].margin_db >= 0 or errors.sqnr_db < _KEPT_DB:
+        return judgement
+    return Judgement(replace(errors, ruin=None, weak_slices=[]), [Loss(errors.sqnr_db - _KEPT_DB, "")])
 
 
 def _of_unusual(judgement: Judgement, count: int) -> Judgement:

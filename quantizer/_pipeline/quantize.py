@@ -92,7 +92,8 @@ def quantize(
     tuning = tuner.run(gauge, is_replayable=bool(request.save_recipe))
 
     if calibration.samples:
-        verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges)
+        saw_more = any(each.summary.lacks_samples(KEPT_SAMPLES[effort]) for each in saved)
+        verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges, saw_more=saw_more)
     else:
         verdict = verdict_without_data(tuning, check, original)
     goal = gauge(tuning.file.runner()) if gauge else None

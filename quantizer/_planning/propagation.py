@@ -211,11 +211,12 @@ class _BackwardWalk:
         return self.ties[-1]
 
     def _claim(self, tensor: Tensor, tie: _Tie) -> None:
-        if (
-            self._is_made_as(tensor, tie.dtype)
-            and self._yields(tensor, tie.dtype)
-            and tensor not in self._tie_of
-        ):
+        if not (tensor.producer and self._is_made_as(tensor, tie.dtype)) or tensor in self._tie_of:
+            return
+        # Forced parameters cannot widen for what an average reads, and would clip it.
+        terms = terms_of(tensor.producer, self._plan)
+        would_clip = tie.forced and terms.constraint is Constraint.TIED and terms.mixes_values
+        if self._yields(tensor, tie.dtype) and not would_clip:
             self._tie_of[tensor] = tie
             tie.members.append(tensor)
 

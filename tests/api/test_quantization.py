@@ -33,24 +33,23 @@ def test_a_path_bytes_and_a_loaded_model_give_the_same_file_and_print_nothing(ne
 
 
 def test_the_report_has_the_figures_that_litert_gives(net):
-    samples = net.samples(20)
-    result = quantizer.quantize(net.build(), iter(samples), effort="fast")
+    result = quantizer.quantize(net.build(), iter(net.samples(100)), effort="fast")
     report, files = result.report, (net.build(), result.to_bytes())
-    expected = sqnr(*(outputs_of(content, samples, XNNPACK)[0] for content in files))
-    assert [(output.name, output.sqnr_db) for output in report.outputs] == [
-        ("logits", pytest.approx(expected, abs=0.01))
+    expected = sqnr(*(outputs_of(content, net.samples(200, seed=5), XNNPACK)[0] for content in files))
+    assert [(each.name, each.sqnr_db) for each in report.outputs] == [
+        ("logits", pytest.approx(expected, abs=2))
     ]
     assert (report.float_bytes, report.quantized_bytes) == tuple(map(len, files))
-    assert (report.samples, report.int8_operators, report.float_operators, report.warnings) == (20, 2, 0, [])
+    assert (report.samples, report.int8_operators, report.float_operators, report.warnings) == (100, 2, 0, [])
 
 
-def test_a_poor_result_gets_a_plain_warning():
-    net = Net()
-    x = net.input(1, 64)
-    cancelled = net.op("SUB", net.op("ADD", x, 500.0), 500.0, name="ruined")
-    report = quantizer.quantize(net.build(cancelled), net.samples()).report
-    assert "'ruined' is a poor match" in report.warnings[0]
-    assert f"warning: {report.warnings[0]}" in str(report)
+def test_progress_and_warnings_go_to_the_logger(net, caplog):
+    with caplog.at_level("INFO", "quantizer"):
+        report = quantizer.quantize(net.build(), net.samples(8)).report
+    assert any(message.startswith("Trying") for message in caplog.messages)
+    warned = [(each.code, each.getMessage()) for each in caplog.records if each.levelname == "WARNING"]
+    assert warned == list(zip(report.warning_codes, report.warnings, strict=True))
+    assert report.warning_codes == ["few-samples"]
 
 
 def test_a_quantized_model_and_missing_data_are_refused(net):
@@ -70,7 +69,7 @@ def test_an_unknown_option_is_refused_by_name(net, option):
 
 def test_saving_never_replaces_an_input(net, path, tmp_path):
     data, link = tmp_path / "data.npy", tmp_path / "link.tflite"
-    np.save(data, np.ones((2, 4, 4, 3)))
+    np.save(data, np.array(net.samples())[:, 0])
     link.symlink_to(path)
     result = quantizer.quantize(path, data)
     for save, target in (

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-import quantizer
 from tests.support.judges import Parsed
 from tests.support.net import Net
+from tests.support.planning import best_result
 
 RNG = np.random.default_rng(0)
 SAMPLES = (RNG.standard_t(3, (100, 2000)) * RNG.uniform(0.5, 2, (100, 1))).astype(np.float32)
@@ -13,7 +13,7 @@ SAMPLES = (RNG.standard_t(3, (100, 2000)) * RNG.uniform(0.5, 2, (100, 1))).astyp
 
 def quantized(samples, method):
     net = Net()
-    return quantizer.quantize(
+    return best_result(
         net.build(net.op("TANH", net.input(1, 2000))), samples, ranges=method, effort="fast"
     ).to_bytes()
 

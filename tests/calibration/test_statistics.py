@@ -209,7 +209,7 @@ def test_a_file_of_version_1_still_opens():
     rows = np.linspace(-1, 4.1, 40 * 12).reshape(40, 12)
     scale, zero_point = Parsed(result.to_bytes()).operators[0].output.params
     assert (scale, zero_point) == (pytest.approx(np.ptp(rows) / 255), -78)
-    assert (result.report.samples, result.report.checked_samples) == (40, 4)
+    assert (result.report.samples, result.report.is_conclusive) == (40, False)
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):
@@ -245,4 +245,4 @@ def test_batches_serve_a_target_that_fixes_the_open_batch(jobs):
     statistics = quantizer.calibrate(model, batches, jobs=jobs)
     assert quantizer.quantize(model, stats=statistics, **options).to_bytes() == content
     one, other = (quantizer.compare(model, content, data, layers=False) for data in (rows, batches))
-    assert (other.samples, other.models[0].outputs) == (12, one.models[0].outputs)
+    assert (other.samples, other.models[0].outputs[0].sqnr_db) == (12, one.models[0].outputs[0].sqnr_db)

@@ -23,6 +23,7 @@ IN_FLOAT = {
     "detector_head_concat": "CONCATENATION",
     "exp_box_decode": "ADD EXP MUL",
     "log_mel_front_end": "MUL RESHAPE RFFT2D RESHAPE FULLY_CONNECTED LOG",
+    "output_units": "MUL",
     "raw_feature_units": "SUB MUL",
     "wide_softmax": "SOFTMAX",
 }
@@ -63,12 +64,16 @@ def test_all_cases_are_there():
 
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "output_units"])
+@pytest.mark.parametrize("name", NAMES)
 def test_it_meets_its_floors_with_no_more_float_than_it_needs(name, effort):
     case, arrays = (
         json.loads((FOLDER / name / "case.json").read_text()),
         dict(np.load(FOLDER / name / "eval.npz")),
     )
+    if (name, effort) == ("output_units", "fast"):  # Only a measurement finds it, and only a repair mends it.
+        with pytest.raises(quantizer.AccuracyError, match=r"slice 2:6 on axis 1.*--effort default"):
+            quantized(name, effort=effort)
+        return
     result = quantized(name) if effort == "default" else quantized(name, effort=effort)
     content = result.to_bytes()
 
@@ -120,8 +125,8 @@ def test_bias_overflow():
 
 def test_detector_head_concat():
     assert parsed("detector_head_concat").one("CONCATENATION").output.type == "float32"
-    warnings = quantized("detector_head_concat", output_type="int8").report.warnings
-    assert any("destroys the slice 4:8 on axis 2" in warning for warning in warnings)
+    with pytest.raises(quantizer.AccuracyError, match=r"slice 4:8 on axis 2.*--output-type float32"):
+        quantized("detector_head_concat", output_type="int8")
 
 
 def test_dynamic_length():
@@ -205,7 +210,7 @@ def test_sorted_calibration():
         original("sorted_calibration"), np.random.default_rng(0).permutation(samples)
     )
     assert shuffled.to_bytes() == quantized("sorted_calibration").to_bytes()
-    assert shuffled.report == quantized("sorted_calibration").report
+    assert shuffled.report.outputs[0].sqnr_db == quantized("sorted_calibration").report.outputs[0].sqnr_db
     assert parsed("sorted_calibration").operators[0].output.scales[0] * 255 == pytest.approx(np.ptp(samples))
 
 

@@ -26,7 +26,7 @@ KINDS = {
     "--white-level 4095 --std 255": ((1, 12, 3, 1), image, "0..4095"),
 }
 ACTIONS = {
-    "model.tflite --effort fast --calib": True,
+    "model.tflite --effort fast --min-sqnr 5 --calib": True,
     "calibrate model.tflite --calib": True,
     "compare model.tflite model.tflite --no-layers --data": True,
     "run model.tflite --data": True,

@@ -44,7 +44,8 @@ def test_a_crash_inside_litert_is_reported_as_such(tmp_path):
     ("name", "cause"), [("SIGSEGV", "crashed in native code"), ("SIGKILL", "lack of memory")]
 )
 def test_another_crash_is_not_blamed_on_litert(name, cause):
-    prelude = f"import signal, quantizer._api.model as m\nm.open_model = lambda _: signal.raise_signal(signal.{name})"
+    crash = f"lambda _: signal.raise_signal(signal.{name})"
+    prelude = f"import signal, quantizer._api.model as m\nm.open_model = {crash}"
     process = start("inspect", MODEL, prelude=prelude)
     _, err = process.communicate()
     assert (process.returncode, err.count("\n")) == (1, 1)

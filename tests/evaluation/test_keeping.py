@@ -5,6 +5,7 @@ import pytest
 
 from quantizer._data import Sample
 from quantizer._evaluation import SampleKeeper
+from quantizer._evaluation.rarity import unusual_samples
 from quantizer._graph import EntryPoint, Graph
 
 ENTRY = EntryPoint(None, Graph(), (), ())
@@ -25,23 +26,33 @@ def labels(keeper):
     return [sample.label for sample in keeper.samples]
 
 
-def test_the_lowest_hashes_are_kept_each_once():
+def test_typical_samples_go_by_their_hash_and_none_is_kept_twice():
     samples = samples_of_many_sizes()
 
     def digest(sample):
         return hashlib.sha256(f"<f4{sample.arrays[0].shape}".encode() + sample.arrays[0].tobytes()).digest()
 
-    keeper = keeper_of(samples * 2, limit=10)
-    assert labels(keeper) == [sample.label for sample in sorted(samples, key=digest)[:10]]
-    assert keeper.seen == 120
+    keeper = keeper_of(samples * 2, limit=12)
+    assert labels(keeper)[:3] == [sample.label for sample in sorted(samples, key=digest)[:3]]
+    assert (len(set(labels(keeper))), keeper.seen) == (12, 120)
 
 
-@pytest.mark.parametrize("limits", [{"limit": 7}, {"max_bytes": 900}, {"max_bytes": 1}])
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_events_among_a_thousand_are_kept_and_found_unusual(seed):
+    rng = np.random.default_rng(seed)
+    quiet = [Sample("quiet", ENTRY, [rng.normal(0, 1, 490).astype(np.float32)]) for _ in range(1000)]
+    rare = [Sample("rare", ENTRY, [rng.normal(0, 6, 490).astype(np.float32)]) for _ in range(10)]
+    kept = keeper_of(quiet + rare, limit=128).samples
+    assert [sample.label for sample in unusual_samples(kept)] == ["rare"] * 10
+    assert unusual_samples(keeper_of(quiet, limit=128).samples) == []
+
+
+@pytest.mark.parametrize("limits", [{"limit": 7}, {"max_bytes": 1900}, {"max_bytes": 1}])
 def test_any_order_and_any_shards_give_a_prefix_of_the_whole(limits):
     samples = samples_of_many_sizes()
     wanted = labels(keeper_of(samples, **limits))
     assert 0 < len(wanted) < 15
-    assert wanted == labels(keeper_of(samples, limit=60))[: len(wanted)]
+    assert wanted == labels(keeper_of(samples, limit=40))[: len(wanted)]
     for seed in range(20):
         shuffled = [samples[at] for at in np.random.default_rng(seed).permutation(60)]
         assert labels(keeper_of(shuffled, **limits)) == wanted

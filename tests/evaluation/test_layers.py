@@ -4,6 +4,7 @@ import pytest
 import quantizer
 from tests.support.judges import SHARED, XNNPACK, Parsed, needs_shared, outputs_of, sqnr
 from tests.support.net import Net, pack, unpack
+from tests.support.planning import best_result
 
 LAYERS = ["first", "left", "right", "last"]
 
@@ -15,7 +16,7 @@ def case():
     left, right = (net.conv(first, 8, name=name) for name in ("left", "right"))
     pooled = net.pool("MAX_POOL_2D", net.op("SUB", left, right, name="difference"), name="pooled")
     model = net.build(net.dense(net.op("RESHAPE", pooled, [1, -1], name="flat"), 20, name="last"))
-    return model, quantizer.quantize(model, net.samples(), effort="fast").to_bytes(), net.samples(12)
+    return model, best_result(model, net.samples(), effort="fast").to_bytes(), net.samples(12)
 
 
 def edited(content, name, change):
@@ -61,9 +62,7 @@ def test_a_large_local_error_that_hardly_reaches_the_output_ranks_low():
     x = net.input(1, 16)
     faint = net.op("TANH", net.dense(x, 16, name="faint"))
     model = net.build(net.op("ADD", net.dense(x, 16, name="loud"), net.op("MUL", faint, 1e-3)))
-    content = edited(
-        quantizer.quantize(model, net.samples(), effort="fast").to_bytes(), "faint", coarse_weights
-    )
+    content = edited(best_result(model, net.samples(), effort="fast").to_bytes(), "faint", coarse_weights)
     layers = quantizer.compare(model, content, net.samples(), device="litert").models[0].layers
     by_name = {layer.float_name: layer for layer in layers}
     assert by_name["faint"].own_sqnr_db == min(layer.own_sqnr_db for layer in layers)
@@ -108,7 +107,7 @@ def test_one_scale_for_uneven_channels_is_traced_to_its_flag():
     uneven = net.op("FULLY_CONNECTED", net.input(1, 30), net.rng.normal(size=(8, 30)) * sizes[:, None], None)
     model = net.build(net.op("FULLY_CONNECTED", net.op("TANH", uneven), np.diag(1 / sizes), None))
     samples = [[x * np.float32(0.05)] for (x,) in net.samples()]
-    content = quantizer.quantize(model, samples, granularity="layer", effort="fast").to_bytes()
+    content = best_result(model, samples, granularity="layer", effort="fast").to_bytes()
     assert any(
         "--granularity channel" in each
         for each in quantizer.compare(model, content, samples).models[0].advice
@@ -133,7 +132,7 @@ def test_a_float_model_with_an_empty_constant_or_a_quantized_part():
     codes = net.op("QUANTIZE", net.input(1, 8), dtype="int8", q=(0.05, 0))
     x = net.dense(net.op("DEQUANTIZE", codes, dtype="float32"), 1, name="dense")
     model = net.build(net.op("RESHAPE", x, net.tensor([0], "int32"), shape=()))
-    content = quantizer.quantize(model, net.samples(), effort="fast").to_bytes()
+    content = best_result(model, net.samples(), effort="fast").to_bytes()
     layers = quantizer.compare(model, content, net.samples(), device="litert").models[0].layers
     # Conversions are looked through, so this figure includes the rounding of the input.
     assert next(layer for layer in layers if layer.float_name == "dense").weights_effect_db > 25

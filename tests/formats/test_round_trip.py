@@ -11,6 +11,7 @@ from ai_edge_litert import schema_py_generated as fb
 import quantizer
 from tests.support.judges import LiteRT, Parsed
 from tests.support.net import Net, pack, unpack
+from tests.support.planning import best_result
 from tests.support.programs import norm_in_loop_in_branch, variable
 from tests.support.storage import sparse
 from tests.support.structure import structure
@@ -114,7 +115,7 @@ def test_buffers_are_aligned_and_both_code_fields_are_set(make):
 
 
 def test_the_archive_stays_readable_by_absolute_offsets():
-    saved = quantizer.quantize(with_labels(), np.ones((2, 4, 4, 3)), effort="fast").to_bytes()
+    saved = best_result(with_labels(), np.ones((2, 4, 4, 3)), effort="fast").to_bytes()
     (directory,) = struct.unpack("<I", saved[-6:-2])
     assert saved[directory : directory + 4] == b"PK\x01\x02"
     assert structure(saved)[-1] == {"labels.txt": b"cat\ndog\n"}
@@ -163,7 +164,7 @@ def test_quantizing_updates_the_metadata_that_it_outdates():
         "own": b"x",
     }
     net.model.metadata = [fb.MetadataT(name, net.buffer(content)) for name, content in entries.items()]
-    content = quantizer.quantize(net.build(), net.samples(), effort="fast").to_bytes()
+    content = best_result(net.build(), net.samples(), effort="fast").to_bytes()
     metadata = {name: data for name, (data, _) in structure(content)[2]}
     assert metadata == {b"min_runtime_version": b"2.0.0".ljust(16, b"\0"), b"own": b"x"}
     assert [operator.version for operator in Parsed(content).operators] == [1, 3, 5, 2]

@@ -114,3 +114,11 @@ def test_weights_trained_with_an_offset_are_quantized_anew():
     net = Net()
     model = net.build(net.op("FULLY_CONNECTED", net.input(1, 8), fake(net, net.random(4, 8), -0.5, 2), None))
     assert worst_sqnr(model, built(model, net.samples())[0], net.samples()) > 35
+
+
+def test_a_trained_range_behind_an_average_does_not_clip_what_is_averaged():
+    net = Net()
+    means = net.op("RESHAPE", net.pool("AVERAGE_POOL_2D", net.conv(net.input(1, 8, 8, 4), 4), 8), [1, 4])
+    rounded = net.op("QUANTIZE", means, dtype="int8", q=(1 / 160, 0))
+    model = net.build(net.op("DEQUANTIZE", rounded, dtype="float32"))
+    assert worst_sqnr(model, quantize_fast(model, net.samples(40)).to_bytes(), net.samples()) > 18

@@ -7,10 +7,10 @@ import jsonschema
 import numpy as np
 import pytest
 
-import quantizer
 from quantizer._cli import main
 from tests.support.judges import ROOT
 from tests.support.net import Net
+from tests.support.planning import best_result
 
 NAME = '<script>alert("é")</script>\x1b[2J'
 
@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
     turned = net.op("REVERSE_V2", net.conv(net.input(1, 8, 8, 3), 16), [1], name=NAME)
     model = net.build(net.conv(turned, 4, name="last"))
     (folder / "float.tflite").write_bytes(model)
-    quantizer.quantize(model, net.samples(4), io_type="int8", effort="fast").save(folder / "int8.tflite")
+    best_result(model, net.samples(4), io_type="int8", effort="fast").save(folder / "int8.tflite")
     np.save(folder / "x.npy", np.concatenate([x for (x,) in net.samples(4)]))
     (folder / "npu.toml").write_text(
         'extends = "ethos-u55"\nmemory.capacity = 1000\noperators.REVERSE_V2 = {}'

@@ -7,9 +7,9 @@ import zipfile
 import numpy as np
 from ai_edge_litert import schema_py_generated as fb
 
-import quantizer
 from tests.support.circle import as_circle, normalized
 from tests.support.net import Net
+from tests.support.planning import quantize_fast
 from tests.support.programs import branch, loop, variable
 from tests.support.storage import sparse
 
@@ -45,7 +45,7 @@ def _compressed():
 
 def intact_models():
     samples = np.random.default_rng(0).normal(size=(4, 4, 4, 1))
-    quantized = quantizer.quantize(_classifier(), samples, effort="fast").to_bytes()
+    quantized = quantize_fast(_classifier(), samples).to_bytes()
     plain = [_classifier(), _program(), _compressed(), quantized]
     return [
         *plain,

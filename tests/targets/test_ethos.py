@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-import quantizer
 from quantizer._formats import read_model
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.simulate import simulate
@@ -14,6 +13,7 @@ from tests.support.ethos_cases import CASES, fails_in_vela
 from tests.support.judges import SHARED, needs_shared
 from tests.support.mobile_nets import mobile_net
 from tests.support.net import SAME, VALID, Net
+from tests.support.planning import best_result
 from tests.support.single import Single, outputs_of
 from tests.support.vela import compile_with_vela
 
@@ -47,7 +47,7 @@ def assert_close_to_vela(content):
 
 
 def test_the_cycles_of_a_generated_network():
-    assert_close_to_vela(quantizer.quantize(*mobile_net(0), target="ethos-u55", effort="fast").to_bytes())
+    assert_close_to_vela(best_result(*mobile_net(0), target="ethos-u55", effort="fast").to_bytes())
 
 
 @needs_shared
@@ -82,9 +82,7 @@ LOWERED = {
 def test_the_cycles_of_operators_that_the_compiler_reshapes(name):
     net = Net()
     model = net.build(LOWERED[name](net))
-    assert_close_to_vela(
-        quantizer.quantize(model, net.samples(2), target="ethos-u55", effort="fast").to_bytes()
-    )
+    assert_close_to_vela(best_result(model, net.samples(2), target="ethos-u55", effort="fast").to_bytes())
 
 
 def test_a_zero_point_beyond_every_type_is_a_broken_rule():

@@ -7,6 +7,7 @@ import quantizer
 from quantizer._formats import read_model
 from tests.ops.test_operators import ROWS, build
 from tests.support.judges import LiteRT
+from tests.support.planning import best_result
 
 micro = pytest.importorskip("tflite_micro").runtime
 
@@ -21,7 +22,7 @@ CASES += [(name, "int16x8") for name in (*NARROW, "FULLY_CONNECTED", "SOFTMAX", 
 @pytest.mark.parametrize(("name", "scheme"), CASES)
 def test_an_operator_runs_as_in_our_runtime(name, scheme):
     model, samples = build(name)
-    content = quantizer.quantize(model, samples[:4], target="micro", scheme=scheme, effort="fast").to_bytes()
+    content = best_result(model, samples[:4], target="micro", scheme=scheme, effort="fast").to_bytes()
     inputs = [LiteRT(content).encoded(position, value) for position, value in enumerate(samples[0])]
     judge = micro.Interpreter.from_bytes(content, arena_size=1 << 20)
     for position, value in enumerate(inputs):
@@ -37,13 +38,13 @@ def test_an_operator_runs_as_in_our_runtime(name, scheme):
 def test_an_operator_without_a_kernel_is_refused(name):
     model, samples = build(name)
     with pytest.raises(quantizer.ModelError, match=f"micro has no {name}"):
-        quantizer.quantize(model, samples[:4], target="micro", effort="fast")
+        best_result(model, samples[:4], target="micro", effort="fast")
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int16x8"])
 def test_padding_is_taken_out_of_space_to_batch(scheme):
     """Its kernel pads with whatever the arena held, so a run may be right by chance."""
     model, samples = build("SPACE_TO_BATCH_ND")
-    content = quantizer.quantize(model, samples[:4], target="micro", scheme=scheme, effort="fast").to_bytes()
+    content = best_result(model, samples[:4], target="micro", scheme=scheme, effort="fast").to_bytes()
     (node,) = (node for node in read_model(content).nodes() if node.op == "SPACE_TO_BATCH_ND")
     assert not node.input(2).value.any()

@@ -6,6 +6,7 @@ from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.simulate import simulate
 from tests.support.judges import REFERENCE, LiteRT
 from tests.support.net import VALID, Net
+from tests.support.planning import best_result
 from tests.support.single import Single
 from tests.support.vela import compile_with_vela
 
@@ -37,11 +38,11 @@ def random_codes(*shape):
 )
 def test_blocks_around_a_convolution_become_its_dilation(pads, crops, size, is_merged):
     model, samples = blocked(pads, crops, size)
-    content = quantizer.quantize(model, samples, io_type="int8", effort="fast").to_bytes()
+    content = best_result(model, samples, io_type="int8", effort="fast").to_bytes()
     placements = [each.placement for each in simulate(ModelFile(content), "ethos-u55").operators]
     assert placements == (["accelerator"] * 3 if is_merged else ["cpu", "accelerator", "cpu"])
     assert_runs_as_in_litert(content, codes := random_codes(1, size, size, 4))
-    made_for_it = quantizer.quantize(model, samples, target="edgetpu", effort="fast").to_bytes()
+    made_for_it = best_result(model, samples, target="edgetpu", effort="fast").to_bytes()
     assert (not simulate(ModelFile(made_for_it), "edgetpu").fallbacks) == is_merged
     before, after = (LiteRT(each, REFERENCE).raw([codes])[0] for each in (content, made_for_it))
     np.testing.assert_array_equal(after, before, strict=True)
@@ -49,7 +50,7 @@ def test_blocks_around_a_convolution_become_its_dilation(pads, crops, size, is_m
 
 @pytest.mark.parametrize("pads", [[2, 2], [4, 0]])
 def test_vela_merges_the_blocks_too(pads):
-    content = quantizer.quantize(*blocked(pads, [0, 0]), io_type="int8", effort="fast").to_bytes()
+    content = best_result(*blocked(pads, [0, 0]), io_type="int8", effort="fast").to_bytes()
     ours, judged = simulate(ModelFile(content), "ethos-u55"), compile_with_vela(content)
     assert not judged.on_cpu
     assert sum(each.cycles for each in ours.operators) == ours.cycles == pytest.approx(judged.cycles, rel=0.3)

@@ -9,6 +9,7 @@ from quantizer._runtime.accelerator.results import DriverError, ResultCode
 from quantizer._targets import BUILT_IN, load_target
 from tests.support.judges import REFERENCE, LiteRT
 from tests.support.net import RELU, Net
+from tests.support.planning import best_result
 from tests.support.single import Single
 
 
@@ -54,7 +55,7 @@ def mixed():
 @pytest.mark.parametrize("name", BUILT_IN[1:])
 def test_a_partitioned_run_equals_the_cpu_run(name, mixed):
     target = load_target(name)
-    content = quantizer.quantize(*mixed, target=name, effort="fast").to_bytes()
+    content = best_result(*mixed, target=name, effort="fast").to_bytes()
     simulated = quantizer.Runtime(content, device=name)
     (port,) = simulated._entries[0].inputs
     inputs = [[port.tensor.params.quantize(x)] for (x,) in mixed[1]]
@@ -85,7 +86,7 @@ def test_the_driver_follows_the_targets_rounding_unless_told_otherwise():
 def test_a_circle_file_keeps_its_own_rounding_in_the_driver():
     net = Net()
     model = net.build(net.dense(net.input(1, 8), 2000, keepNumDims=False))
-    content = quantizer.quantize(model, net.samples(4), target="circle", effort="fast").to_bytes()
+    content = best_result(model, net.samples(4), target="circle", effort="fast").to_bytes()
     inputs = [[x] for x in np.random.default_rng(0).integers(0, 256, (8, 1, 8), np.uint8)]
     simulated = quantizer.Runtime(content, "nnapi-29")
     assert [each.backend for each in simulated.placements] == ["accelerator"]

@@ -9,6 +9,7 @@ import pytest
 import quantizer
 from tests.support.judges import REFERENCE, LiteRT
 from tests.support.net import SAME, Net
+from tests.support.planning import best_result
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def case():
     )
     joined = net.concat(net.op("ADD", net.conv(mixed, 24, 1), x), net.op("TANH", x))
     model = net.build(net.softmax(net.pool("MAX_POOL_2D", joined)))
-    content, (sample,) = quantizer.quantize(model, net.samples(2), effort="fast").to_bytes(), net.samples(1)
+    content, (sample,) = best_result(model, net.samples(2), effort="fast").to_bytes(), net.samples(1)
     return content, sample, LiteRT(content, REFERENCE).raw(sample)[0]
 
 

@@ -7,6 +7,7 @@ import quantizer
 from quantizer._evaluation.accuracy import paired_interval
 from tests.support.judges import REFERENCE, XNNPACK, outputs_of, sqnr
 from tests.support.net import Net, pack, unpack
+from tests.support.planning import best_result
 from tests.support.programs import variable
 
 
@@ -17,7 +18,7 @@ def classifier():
     model, samples = net.build(net.dense(net.input(1, 12), 8)), net.samples(200)
     expected = outputs_of(model, samples)[0].reshape(-1, 8)
     labels = (expected + np.random.default_rng(0).normal(0, 0.3, expected.shape)).argmax(1)
-    content = quantizer.quantize(model, samples[:2], io_type="int8", effort="fast").to_bytes()
+    content = best_result(model, samples[:2], io_type="int8", effort="fast").to_bytes()
     return model, content, samples, labels
 
 
@@ -59,7 +60,7 @@ def test_a_destroyed_slice_is_found_inside_a_good_output():
     net = Net()
     x = net.input(1, 10, 8)
     model = net.build(net.concat(net.op("MUL", net.dense(x, 4), 300.0), net.op("LOGISTIC", net.dense(x, 2))))
-    content = quantizer.quantize(model, net.samples(), output_type="int8", effort="fast").to_bytes()
+    content = best_result(model, net.samples(), output_type="int8", effort="fast").to_bytes()
     figures = quantizer.compare(model, content, net.samples(), layers=False).models[0]
     (part,) = figures.outputs[0].weak_slices
     assert (part.axis, part.start, part.stop) == (2, 4, 6)
@@ -102,7 +103,7 @@ def test_outputs_are_paired_by_name_and_other_models_are_refused():
 def test_state_is_carried_in_order_and_layers_are_left_out_with_a_note():
     net = Net()
     model, samples = net.build(variable(net)), net.samples()
-    content = quantizer.quantize(model, samples, effort="fast").to_bytes()
+    content = best_result(model, samples, effort="fast").to_bytes()
     result = quantizer.compare(model, content, samples)
     expected = sqnr(outputs_of(model, samples)[0], outputs_of(content, samples, REFERENCE)[0])
     assert result.models[0].outputs[0].sqnr_db == pytest.approx(expected, abs=0.01)
