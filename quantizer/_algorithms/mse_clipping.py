@@ -13,7 +13,7 @@ from quantizer._graph import Graph, Tensor
 from quantizer._interpreter.floats import by_graph, is_activation, trace
 from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, DType, QParams, Range
-from quantizer._passes.families import LAYOUT, MOVEMENT
+from quantizer._ops import Trait, has_trait
 from quantizer._planning import Plan
 
 _BINS = 4096
@@ -28,7 +28,11 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
     origins: dict[Tensor, Tensor] = {}  # A change of layout gives the same values again.
     for graph in by_graph(candidate.model, context.samples):
         for tensor in (tensor for tensor, bits in adjustable_tensors(graph, plan).items() if bits == 8):
-            source = tensor.producer.input(0) if tensor.producer and tensor.producer.op in LAYOUT else None
+            source = (
+                tensor.producer.input(0)
+                if tensor.producer and has_trait(tensor.producer, Trait.LAYOUT)
+                else None
+            )
             if source in origins and source and graph.consumer_count(source) == 1:
                 origins[tensor] = origins[source]
             else:
@@ -61,7 +65,7 @@ def _given_as_codes(graph: Graph, plan: Plan) -> set[Tensor]:
     """Firmware often writes `pixel - 128` into an integer input, trusting that it spans the data."""
     given = {tensor for tensor in graph.inputs if tensor in plan.stored}
     for node in graph.nodes:
-        if node.op in MOVEMENT and not given.isdisjoint(node.inputs):
+        if has_trait(node, Trait.MOVES_DATA) and not given.isdisjoint(node.inputs):
             given.update(node.outputs)
     return given
 

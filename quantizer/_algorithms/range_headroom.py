@@ -7,27 +7,17 @@ import math
 from dataclasses import replace
 
 from quantizer._algorithms.algorithm import Algorithm, Applied
-from quantizer._algorithms.analysis.visibility import EVERYTHING
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._algorithms.mse_clipping import adjustable_tensors
 from quantizer._graph import Tensor
 from quantizer._interpreter.floats import by_graph, variables
 from quantizer._numerics import Range
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._ops.integer import fused_activation
-from quantizer._passes.families import MOVEMENT
 from quantizer._planning import Plan
 
 _ROOM_IN_INT16 = 2.0
-_TABLES = ("LOG", "RSQRT", "EXP", "GELU")  # In int16 these spread 512 segments over their input's range.
-_RESULTS = {
-    "RELU6": Range(0, 6),
-    "RELU_0_TO_1": Range(0, 1),
-    "RELU_N1_TO_1": Range(-1, 1),
-    "LOGISTIC": Range(0, 1),
-    "SOFTMAX": Range(0, 1),
-    "TANH": Range(-1, 1),
-}
 
 
 def add_headroom(candidate: Candidate, context: Context, *, only_int16: bool = False) -> Applied:
@@ -37,7 +27,9 @@ def add_headroom(candidate: Candidate, context: Context, *, only_int16: bool = F
         for tensor, bits in adjustable_tensors(graph, plan).items():
             if tensor.producer is None or (bits == 8 and (only_int16 or context.room == 1)):
                 continue
-            if bits > 8 and any(reader.op in _TABLES for reader in tensor.consumers):
+            if bits > 8 and any(
+                has_trait(reader, Trait.INTERPOLATES_IN_INT16) for reader in tensor.consumers
+            ):
                 continue
             seen, limit = plan.observed[tensor], _limit(tensor, spans, plan)
             if bits == 8:
@@ -54,10 +46,10 @@ def _limit(tensor: Tensor, spans: dict[Tensor, Range], plan: Plan) -> Range:
     """What its producer can give at most."""
     node = tensor.producer
     assert node
-    if node.op in MOVEMENT and len(sources := variables(node)) == 1 and sources[0] in spans:
+    if has_trait(node, Trait.MOVES_DATA) and len(sources := variables(node)) == 1 and sources[0] in spans:
         return spans[sources[0]].union(plan.range_of(tensor))
     activation = fused_activation(node)
-    return activation.bounds if activation else _RESULTS.get(node.op, EVERYTHING)
+    return activation.bounds if activation else definition_of(node).bounds
 
 
 RANGE_HEADROOM = Algorithm("range headroom", add_headroom, min_gain_db=-math.inf, chooses_ranges=True)

@@ -11,11 +11,11 @@ from quantizer._algorithms.context import Context
 from quantizer._graph import Node
 from quantizer._interpreter.floats import is_activation, variables
 from quantizer._numerics import DType
-from quantizer._passes.families import MOVEMENT
+from quantizer._ops import Trait, has_trait
 from quantizer._passes.legalization import is_square
 from quantizer._planning import precisions_for
 
-_CHEAP = MOVEMENT | {"ADD", "SUB", "MUL", "MEAN"}
+_CHEAP = Trait.MOVES_DATA | Trait.BLENDS
 
 
 def raise_residuals(candidate: Candidate, context: Context) -> Applied:
@@ -34,7 +34,7 @@ def raise_residuals(candidate: Candidate, context: Context) -> Applied:
         pending, dtype = variables(reader), type_of(reader)
         while pending:
             node = pending.pop().producer
-            is_new = node and node not in stream and node.op in _CHEAP and type_of(node).bits == 8
+            is_new = node and node not in stream and has_trait(node, _CHEAP) and type_of(node).bits == 8
             # A table that is looked up stays small.
             if (
                 node

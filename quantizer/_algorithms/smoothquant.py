@@ -20,10 +20,10 @@ from quantizer._graph import Graph, Node, Tensor, Use
 from quantizer._graph.interface import entry_graphs
 from quantizer._interpreter.floats import is_activation
 from quantizer._numerics import DType
-from quantizer._passes.families import MOVEMENT
+from quantizer._ops import Trait, operators_with
 from quantizer._planning import Plan
 
-_FLOAT_NEIGHBOURS = MOVEMENT | {"ADD", "SUB", "MUL", "DIV"}
+_FLOAT_NEIGHBOURS = operators_with(Trait.MOVES_DATA) | {"ADD", "SUB", "MUL", "DIV"}
 
 
 def open_borders(candidate: Candidate, context: Context) -> Applied:

@@ -16,8 +16,8 @@ from quantizer._evaluation.isolation import IsolatedLayer, unconverted
 from quantizer._evaluation.matching import variables
 from quantizer._graph import Graph, Tensor
 from quantizer._numerics import Array
+from quantizer._ops import Trait, has_trait
 from quantizer._ops.conversions import CONVERSIONS
-from quantizer._passes.families import MOVEMENT
 
 Values = Mapping[Tensor, Array]  # The float model's, under the quantized graph's tensors and in their shapes.
 
@@ -113,7 +113,7 @@ def _ways_to_sum(rank: int, isolated: IsolatedLayer) -> Iterator[tuple[int, ...]
         yield tuple(other for other in range(rank) if other != axis)
         if isolated.has_lossy_constants:
             return
-    if isolated.node.op in MOVEMENT:
+    if has_trait(isolated.node, Trait.MOVES_DATA):
         yield ()
 
 

@@ -14,8 +14,8 @@ from quantizer._evaluation.isolation import unconverted
 from quantizer._evaluation.matching import variables
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
 from quantizer._graph.interface import entry_graphs
+from quantizer._ops import Trait, has_trait, operators_with
 from quantizer._ops.conversions import CONVERSIONS
-from quantizer._passes.families import LAYOUT, MOVEMENT, PRODUCTS, SHAPE_READERS
 
 _SELECTIONS = (
     *("ARG_MAX", "ARG_MIN", "TOPK_V2", "STABLEHLO_SORT", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
@@ -36,14 +36,14 @@ class Head:
     def producer(self) -> Node | None:
         """The operator that computed the values, before any change of layout."""
         node = self.tensor.producer
-        while node and node.op in (*LAYOUT, *CONVERSIONS):
+        while node and node.op in (*operators_with(Trait.LAYOUT), *CONVERSIONS):
             node = node.input(0).producer
         return node
 
     @property
     def origins(self) -> set[str]:
         """The operators that computed its parts, where it was put together from several."""
-        nodes = _walk_back(self.tensor, MOVEMENT | set(CONVERSIONS))
+        nodes = _walk_back(self.tensor, operators_with(Trait.MOVES_DATA) | set(CONVERSIONS))
         tensors = (self.tensor, *(tensor for node in nodes for tensor in variables(node)))
         return {t.producer.op for t in tensors if t.producer and t.producer not in nodes and _is_real(t)}
 
@@ -94,12 +94,14 @@ def add_outputs(model: Model, graph: Graph, tensors: list[Tensor]) -> None:
 
 def _selected_from(graph: Graph, output: Tensor) -> tuple[dict[Tensor, Node], list[Tensor]]:
     """The real tensors that an output is selected from, each with its reader, and the indices that select."""
-    ancestors = _walk_back(output, {node.op for node in graph.nodes} - PRODUCTS)
+    ancestors = _walk_back(
+        output, {node.op for node in graph.nodes} - operators_with(Trait.MULTIPLIES_MATRICES)
+    )
     selections = [node for node in ancestors if node.op in _SELECTIONS]
     if not (
         selections or _is_real(output)
     ):  # A threshold or a cast turns the smallest error into a whole one.
-        selections = [n for n in ancestors if n.op not in SHAPE_READERS and not _is_real(n.output)]
+        selections = [n for n in ancestors if not has_trait(n, Trait.READS_SHAPE) and not _is_real(n.output)]
     behind = set(selections)
     for node in graph.nodes:
         if node in ancestors and any(tensor.producer in behind for tensor in node.present_inputs):

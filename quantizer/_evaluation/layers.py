@@ -25,8 +25,7 @@ from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
 from quantizer._interpreter.floats import blanks
 from quantizer._interpreter.interpreter import Interpreter
 from quantizer._numerics import Array, DType, QParams
-from quantizer._ops import Constraint, definition_of
-from quantizer._passes.families import MOVEMENT
+from quantizer._ops import Constraint, Trait, definition_of, has_trait
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import expands_constant, is_static, static_value
 from quantizer._runtime.partition import Backend
@@ -80,7 +79,9 @@ class _Layer:
         self.node, self.tensor, self.twin, self.depth = node, tensor, twin, depth
         self._params = tensor.qparams if tensor.is_quantized else None
         # Codes that are only moved are not rounded again.
-        self._rounds = self._params is not None and not (node.op in MOVEMENT and variables(node))
+        self._rounds = self._params is not None and not (
+            has_trait(node, Trait.MOVES_DATA) and variables(node)
+        )
         self._weighted = (
             isolated if isolated and isolated.has_lossy_constants and tensor is node.output else None
         )

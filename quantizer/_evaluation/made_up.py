@@ -5,7 +5,7 @@ import numpy as np
 from quantizer._data import Sample
 from quantizer._graph import Model, Tensor, entry_points
 from quantizer._numerics import Array
-from quantizer._passes.families import MOVEMENT
+from quantizer._ops import Trait, has_trait
 
 _COUNT = 16
 _OPEN_SIZE = 32  # Of an axis that the model leaves open, other than the batch.
@@ -46,6 +46,6 @@ def _table_rows(tensor: Tensor) -> int:
             table = node.input(int(node.op == "EMBEDDING_LOOKUP"))
             if table is not tensor:
                 return table.shape[int(node.options.get("axis", 0))]
-        if node.op in (*MOVEMENT, "CAST") and (rows := _table_rows(node.output)):
+        if (has_trait(node, Trait.MOVES_DATA) or node.op == "CAST") and (rows := _table_rows(node.output)):
             return rows
     return 0

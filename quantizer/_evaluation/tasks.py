@@ -14,7 +14,7 @@ from quantizer._evaluation.errors import decibels
 from quantizer._evaluation.heads import Head
 from quantizer._evaluation.sums import MOST_COLUMNS, Slice, Sums, TensorSums
 from quantizer._numerics import Array
-from quantizer._passes.families import PRODUCTS
+from quantizer._ops import Trait, has_trait, operators_with
 
 # From these on, an output is ruined. They lie between files that are usable and files that are not.
 _KL_OF_MANY_CLASSES, _KL_PER_NAT = 0.6, 0.15  # Few classes allow a share of the most that they can tell.
@@ -23,7 +23,7 @@ VALUES_DB, _SLICE_DB = 3.0, 6.0
 _WEAK_DB = 15.0  # A slice is worth a repair below this SQNR, if that is also this far below the whole.
 
 _FAINT_DB = 20.0  # A slice this far below the rest is in other units.
-_LINEAR = PRODUCTS | {"ADD", "SUB", "MUL"}
+_LINEAR = operators_with(Trait.MULTIPLIES_MATRICES) | {"ADD", "SUB", "MUL"}
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,9 @@ class Logits(_Choices):
 
     def __init__(self, head: Head) -> None:
         super().__init__()
-        self._fits = head.producer is not None and head.producer.op in (*PRODUCTS, "ADD")
+        self._fits = head.producer is not None and (
+            has_trait(head.producer, Trait.MULTIPLIES_MATRICES) or head.producer.op == "ADD"
+        )
         self._fits &= head.producer is not None and not head.producer.options.get("fused_activation_function")
         self._lead, self._classes, self._winners = 0.0, 0, set[int]()
 

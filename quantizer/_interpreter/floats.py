@@ -9,7 +9,7 @@ import numpy as np
 from quantizer._data import Sample
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor, entry_points
 from quantizer._numerics import Array, DType
-from quantizer._passes.families import LAYOUT
+from quantizer._ops import Trait, has_trait
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.partition import Region, Step
@@ -48,7 +48,7 @@ def is_activation(tensor: Tensor) -> bool:
 def step_of(node: Node) -> Step:
     """From the values of `variables(node)` to those of its outputs."""
     region, numpy = Region([node], variables(node), list(node.outputs)), ReferenceBackend()
-    if node.op in LAYOUT and numpy.refusal(node) is None:  # Not worth a LiteRT interpreter.
+    if has_trait(node, Trait.LAYOUT) and numpy.refusal(node) is None:  # Not worth a LiteRT interpreter.
         step = numpy.compile(region)
         return lambda inputs: [np.asarray(value, order="C") for value in step(inputs)]
     return LiteRTBackend(forgetful=True).compile(region)

@@ -4,7 +4,7 @@ import numpy as np
 
 from quantizer._graph import Tensor
 from quantizer._numerics import Array, QParams
-from quantizer._passes.families import MOVEMENT
+from quantizer._ops import Trait, has_trait
 from quantizer._planning import Plan
 
 
@@ -33,6 +33,6 @@ def rounded(values: Array, params: QParams) -> Array:
 def rounding_params(tensor: Tensor, plan: Plan) -> QParams | None:
     """What a tensor's values are rounded to. None if they stay float, or are codes that were only moved."""
     if stored := plan.stored.get(tensor):
-        return None if tensor.producer and tensor.producer.op in MOVEMENT else stored.params
+        return None if tensor.producer and has_trait(tensor.producer, Trait.MOVES_DATA) else stored.params
     reads = [plan.reads[use].params for use in tensor.uses if use in plan.reads]
     return max(reads, key=lambda params: params.scale, default=None)

@@ -9,6 +9,7 @@ from quantizer._ops import (
     control,
     conversions,
     curves,
+    float_only,
     indexing,
     joins,
     layout,
@@ -17,7 +18,8 @@ from quantizer._ops import (
     softmax,
     weighted,
 )
-from quantizer._ops.definition import NO_INT8_KERNEL, Constraint, Operator, UnsupportedError, Weights
+from quantizer._ops.definition import Constraint, Operator, UnsupportedError, Weights
+from quantizer._ops.traits import Trait
 
 _FAMILIES = (
     activations,
@@ -27,6 +29,7 @@ _FAMILIES = (
     control,
     conversions,
     curves,
+    float_only,
     indexing,
     joins,
     layout,
@@ -46,7 +49,27 @@ def definition_of(node: Node) -> Operator:
         return known
     if node.op.startswith("CUSTOM:"):
         return Operator(node.op, stays_float="it is a custom operator")
-    return Operator(node.op, stays_float=NO_INT8_KERNEL)
+    return Operator(node.op)
 
 
-__all__ = ["OPERATORS", "Constraint", "Operator", "UnsupportedError", "Weights", "definition_of"]
+def has_trait(node: Node, traits: Trait) -> bool:
+    """Any of these."""
+    return (known := OPERATORS.get(node.op)) is not None and known.has(traits)
+
+
+def operators_with(traits: Trait) -> frozenset[str]:
+    """The names of those that have any of these."""
+    return frozenset(name for name, operator in OPERATORS.items() if operator.has(traits))
+
+
+__all__ = [
+    "OPERATORS",
+    "Constraint",
+    "Operator",
+    "Trait",
+    "UnsupportedError",
+    "Weights",
+    "definition_of",
+    "has_trait",
+    "operators_with",
+]

@@ -1,6 +1,8 @@
 """Elementwise functions of one tensor that integer kernels compute by rescaling."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from quantizer._ops.integer import (
     tabulated,
     to_codes,
 )
+from quantizer._ops.traits import Trait
 
 
 def _clamp(bounds: Range, params_of: Callable[..., list[QParams]] = code_params) -> Kernel:
@@ -94,22 +97,46 @@ def _float_hard_swish(node: Node) -> Compute:
     return lambda x: x * np.clip(x + 3, 0, 6) / 6
 
 
-def _rescaling(name: str, versions: Versions, kernel: Kernel) -> Operator:
-    return Operator(name, Constraint.FREE, versions, kernel, same_shape, grain=max)
+def _rescaling(
+    name: str, versions: Versions, kernel: Kernel, traits: Trait = Trait.NONE, **more: Any
+) -> Operator:
+    return Operator(
+        name, Constraint.FREE, versions, kernel, same_shape, traits=Trait.UNARY | traits, grain=max, **more
+    )
+
+
+def _clamping(name: str, versions: Versions, bounds: Range, traits: Trait = Trait.NONE) -> Operator:
+    kernel = _clamp(bounds, code_params if versions.int16 else byte_params)
+    return _rescaling(name, versions, kernel, Trait.CLAMPS | traits, bounds=bounds, flat_outside=bounds)
 
 
 OPERATORS = [
-    _rescaling(
-        "RELU", Versions(2, 3, uint8=2, runtimes={2: "2.1.0", 3: "2.5.0"}), _clamp(Activation.RELU.bounds)
+    _clamping(
+        "RELU",
+        Versions(2, 3, uint8=2, runtimes={2: "2.1.0", 3: "2.5.0"}),
+        Activation.RELU.bounds,
+        Trait.HOMOGENEOUS | Trait.KEEPS_LEVEL,
     ),
-    _rescaling("RELU6", Versions(2, 3, runtimes={3: "2.5.0"}), _clamp(Activation.RELU6.bounds)),
-    _rescaling("RELU_N1_TO_1", Versions(), _clamp(Activation.RELU_N1_TO_1.bounds, byte_params)),
-    _rescaling("RELU_0_TO_1", Versions(runtimes={1: "2.10.0"}), _clamp(Range(0, 1), byte_params)),
-    _rescaling("LEAKY_RELU", Versions(1, 2, runtimes={2: "2.3.0"}), by_type(_float_leaky_relu, _leaky_relu)),
+    # It commutes with a scale only below its upper bound, which whoever scales it has to check.
+    _clamping("RELU6", Versions(2, 3, runtimes={3: "2.5.0"}), Activation.RELU6.bounds, Trait.HOMOGENEOUS),
+    _clamping("RELU_N1_TO_1", Versions(), Activation.RELU_N1_TO_1.bounds),
+    _clamping("RELU_0_TO_1", Versions(runtimes={1: "2.10.0"}), Range(0, 1)),
+    _rescaling(
+        "LEAKY_RELU",
+        Versions(1, 2, runtimes={2: "2.3.0"}),
+        by_type(_float_leaky_relu, _leaky_relu),
+        Trait.HOMOGENEOUS,
+    ),
     _rescaling(
         "ABS",
         Versions(2, 3, uint8=None, runtimes={2: "2.4.0", 3: "2.5.0"}),
         by_type(lambda node: np.abs, _absolute),
+        Trait.HOMOGENEOUS | Trait.KEEPS_LEVEL | Trait.ARITHMETIC,
     ),
-    _rescaling("HARD_SWISH", Versions(runtimes={1: "1.15.0"}), by_type(_float_hard_swish, _hard_swish)),
+    _rescaling(
+        "HARD_SWISH",
+        Versions(runtimes={1: "1.15.0"}),
+        by_type(_float_hard_swish, _hard_swish),
+        flat_outside=Range(-3, math.inf),
+    ),
 ]

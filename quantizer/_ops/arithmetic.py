@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from quantizer._graph import Node
 from quantizer._numerics import Array, DType, QParams, Shape
 from quantizer._numerics.fixed_point import INT32_MAX, Multiplier
 from quantizer._ops.definition import (
-    NO_INT8_KERNEL,
     Compute,
     Constraint,
     Kernel,
@@ -19,6 +19,7 @@ from quantizer._ops.definition import (
     Versions,
 )
 from quantizer._ops.floating import by_type
+from quantizer._ops.gradients import Backward, by_differences
 from quantizer._ops.integer import (
     byte_params,
     centred,
@@ -28,8 +29,7 @@ from quantizer._ops.integer import (
     power_of_two,
     to_codes,
 )
-
-COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+from quantizer._ops.traits import Trait
 
 
 def is_comparable(params: QParams) -> bool:
@@ -140,66 +140,84 @@ def _multiply_version(node: Node) -> int | None:
     return 3 if left * right >= node.output.params.scale else None
 
 
-def _binary(
-    name: str,
-    versions: Versions,
-    on_floats: Compute,
-    on_codes: Kernel,
-    grain: Callable[[Sequence[float]], float],
-) -> Operator:
-    table = f"{name.title()}Options" if name in ("ADD", "SUB", "MUL") else None
-    # Left on, this option can pick an older and coarser int16 kernel.
-    options = {"pot_scale_int16": False} if name in ("ADD", "SUB") else {}
-    return Operator(
-        name,
-        Constraint.FREE,
-        versions,
-        by_type(lambda node: on_floats, on_codes, (0, 1), counts=name != "PRELU"),
-        broadcast_shape,
-        (0, 1),
-        table,
-        int16_options=options,
-        grain=grain,
-    )
+def _squared_difference_gradient(step: Backward, position: int) -> Array:
+    return np.asarray(2 * step.gradient * (step.operand(position) - step.operand(1 - position)))
 
 
-def _float_only(name: str, function: Compute, reason: str) -> Operator:
-    kernel = by_type(lambda node: function, data=(0, 1))
-    return Operator(name, kernel=kernel, shape=broadcast_shape, stays_float=reason)
+def _kernel(on_floats: Compute, on_codes: Kernel | None = None, *, fuses: bool = False) -> Kernel:
+    return by_type(lambda node: on_floats, on_codes, (0, 1), counts=on_codes is not None, fuses=fuses)
 
+
+def _binary(name: str, versions: Versions, kernel: Kernel, **more: Any) -> Operator:
+    return Operator(name, Constraint.FREE, versions, kernel, broadcast_shape, (0, 1), **more)
+
+
+_ARITHMETIC = Trait.BINARY | Trait.ARITHMETIC
+_LINEAR = _ARITHMETIC | Trait.KEEPS_LEVEL | Trait.BLENDS
+_NO_SHIFTS = {"pot_scale_int16": False}  # Left on, this option can pick an older and coarser int16 kernel.
 
 OPERATORS = [
-    _binary("ADD", Versions(2, 3, runtimes={3: "2.4.0"}), np.add, _add, max),
+    _binary(
+        "ADD",
+        Versions(2, 3, runtimes={3: "2.4.0"}),
+        _kernel(np.add, _add, fuses=True),
+        options_table="AddOptions",
+        traits=_LINEAR | Trait.HOMOGENEOUS,
+        gradient=lambda step, position: step.gradient,
+        int16_options=_NO_SHIFTS,
+        grain=max,
+    ),
     _binary(
         "SUB",
         Versions(2, 5, by_feature=broadcasts_above_rank_4, runtimes={3: "2.3.0", 5: "2.4.0"}),
-        np.subtract,
-        _subtract,
-        max,
+        _kernel(np.subtract, _subtract, fuses=True),
+        options_table="SubOptions",
+        traits=_LINEAR | Trait.HOMOGENEOUS,
+        gradient=lambda step, position: -step.gradient if position else step.gradient,
+        int16_options=_NO_SHIFTS,
+        grain=max,
     ),
     _binary(
         "MUL",
         Versions(2, 4, by_feature=_multiply_version, runtimes={3: "1.15.0", 4: "2.3.0"}),
-        np.multiply,
-        _multiply,
-        math.prod,
+        _kernel(np.multiply, _multiply, fuses=True),
+        options_table="MulOptions",
+        traits=_LINEAR,
+        gradient=lambda step, position: step.gradient * step.operand(1 - position),
+        grain=math.prod,
     ),
     _binary(
         "SQUARED_DIFFERENCE",
         Versions(2, uint8=None, runtimes={2: "2.5.0"}),
-        lambda left, right: np.square(left - right),
-        _squared_difference,
-        lambda scales: max(scales) ** 2,
+        _kernel(lambda left, right: np.square(left - right), _squared_difference),
+        traits=Trait.BINARY,
+        gradient=_squared_difference_gradient,
+        grain=lambda scales: max(scales) ** 2,
     ),
     _binary(
         "PRELU",
         Versions(),
-        lambda x, slopes: np.where(x >= 0, x, x * slopes),
-        _prelu,
-        lambda scales: scales[0],
+        by_type(lambda node: lambda x, slopes: np.where(x >= 0, x, x * slopes), _prelu, (0, 1)),
+        traits=Trait.HOMOGENEOUS,
+        gradient=by_differences,
+        grain=lambda scales: scales[0],
     ),
-    _float_only("DIV", np.divide, "its int8 kernel can be off by half the range"),
-    _float_only("POW", np.power, NO_INT8_KERNEL),
-    Operator("FLOOR_DIV", stays_float="its integer kernel ignores the scales"),
-    Operator("FLOOR_MOD", stays_float="its integer kernel ignores the scales"),
+    Operator(
+        "DIV",
+        kernel=_kernel(np.divide, fuses=True),
+        shape=broadcast_shape,
+        stays_float="its int8 kernel can be off by half the range",
+        traits=_ARITHMETIC | Trait.KEEPS_LEVEL,
+        pole=1,
+        broken_kernel="LiteRT's 8-bit kernel can be wrong by half of the range",
+    ),
+    Operator("POW", kernel=_kernel(np.power), shape=broadcast_shape, traits=Trait.BINARY | Trait.KEEPS_LEVEL),
+    *(
+        Operator(
+            name,
+            stays_float="its integer kernel ignores the scales",
+            traits=_ARITHMETIC | Trait.IGNORES_SCALES,
+        )
+        for name in ("FLOOR_DIV", "FLOOR_MOD")
+    ),
 ]

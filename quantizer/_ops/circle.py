@@ -13,6 +13,7 @@ from quantizer._graph import Node
 from quantizer._numerics import Array, DType, Shape
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, same_shape
 from quantizer._ops.floating import quietly
+from quantizer._ops.gradients import Backward
 from quantizer._ops.integer import fused_activation, per_tensor_params
 
 NORMALIZATIONS = ("INSTANCE_NORM", "RMS_NORM")
@@ -81,7 +82,31 @@ def _normalization(node: Node) -> Compute:
     return quietly(compute)
 
 
+def _gradient(step: Backward, position: int) -> Array:
+    node, x = step.node, step.operand(0)
+    axes, per_channel = normalized_axes(node), (-1, 1) if has_channels_first(node) else (-1,)
+
+    def centred(values: Array) -> Array:
+        return values - values.mean(axes, keepdims=True) if node.op == "INSTANCE_NORM" else values
+
+    deviation = np.sqrt(np.square(centred(x)).mean(axes, keepdims=True) + node.options.get("epsilon", 0.0))
+    unit = centred(x) / deviation
+    if position == 0:
+        scaled = step.gradient * step.operand(1).reshape(per_channel)
+        return np.asarray((centred(scaled) - unit * np.mean(scaled * unit, axes, keepdims=True)) / deviation)
+    terms, factor = step.gradient * unit if position == 1 else step.gradient, step.operand(position)
+    return np.reshape(np.moveaxis(terms, -len(per_channel), -1).reshape(-1, factor.size).sum(0), factor.shape)
+
+
 OPERATORS = [
-    Operator(name, Constraint.FREE, Versions(int16=1), _normalization, same_shape, data=(0, 1, 2))
+    Operator(
+        name,
+        Constraint.FREE,
+        Versions(int16=1),
+        _normalization,
+        same_shape,
+        data=(0, 1, 2),
+        gradient=_gradient,
+    )
     for name in NORMALIZATIONS
 ]

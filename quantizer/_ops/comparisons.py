@@ -5,9 +5,8 @@ import numpy as np
 from quantizer._graph import Node
 from quantizer._numerics import Array, DType
 from quantizer._numerics.fixed_point import Multiplier
-from quantizer._ops.arithmetic import COMPARISONS, broadcast_shape
+from quantizer._ops.arithmetic import broadcast_shape
 from quantizer._ops.definition import (
-    NO_INT8_KERNEL,
     Compute,
     Constraint,
     Operator,
@@ -17,6 +16,7 @@ from quantizer._ops.definition import (
     same_shape,
 )
 from quantizer._ops.integer import byte_params, centred
+from quantizer._ops.traits import Trait
 
 _FRACTION_BITS = 8
 _PLAIN_TYPES = (DType.FLOAT32, DType.INT32, DType.INT64, DType.BOOL)
@@ -46,13 +46,13 @@ def _logical(name: str, function: Compute, shape: ShapeRule) -> Operator:
             raise UnsupportedError("its operands are not all bool")
         return function
 
-    return Operator(name, kernel=kernel, shape=shape, stays_float=NO_INT8_KERNEL)
+    return Operator(name, kernel=kernel, shape=shape)
 
 
 OPERATORS = [
     *(
-        Operator(name, Constraint.FREE, Versions(2), _compare, broadcast_shape, (0, 1))
-        for name in COMPARISONS
+        Operator(name, Constraint.FREE, Versions(2), _compare, broadcast_shape, (0, 1), traits=Trait.COMPARES)
+        for name in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
     ),
     _logical("LOGICAL_AND", np.logical_and, broadcast_shape),
     _logical("LOGICAL_OR", np.logical_or, broadcast_shape),

@@ -8,6 +8,7 @@ from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Operator, UnsupportedError, Versions, same_shape
 from quantizer._ops.floating import quietly
 from quantizer._ops.integer import centred, per_tensor_params, to_codes
+from quantizer._ops.traits import Trait
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
@@ -79,6 +80,10 @@ OPERATORS = [
         shape=same_shape,
     ),
     Operator(
-        "CAST", kernel=_cast, shape=same_shape, stays_float="it converts real values, and ignores scales"
+        "CAST",
+        kernel=_cast,
+        shape=same_shape,
+        stays_float="it converts real values, and ignores scales",
+        traits=Trait.KEEPS_LEVEL,
     ),
 ]

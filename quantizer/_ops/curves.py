@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import Array, DType, QParams, round_half_away, tables
+from quantizer._numerics import Array, DType, QParams, Range, round_half_away, tables
 from quantizer._numerics import fixed_point as fixed
 from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import (
-    NO_INT8_KERNEL,
     Compute,
     Constraint,
     Kernel,
@@ -29,6 +29,7 @@ from quantizer._ops.integer import (
     tabulated,
     to_codes,
 )
+from quantizer._ops.traits import Trait
 
 UNIT_INTERVAL = {
     DType.INT8: QParams.of(DType.INT8, 2**-8, -128),
@@ -38,6 +39,7 @@ SIGNED_UNIT_INTERVAL = {
     DType.INT8: QParams.of(DType.INT8, 2**-7),
     DType.INT16: QParams.of(DType.INT16, 2**-15),
 }
+LOGISTIC_REACH = math.log(2**9)  # From here on, an 8-bit LOGISTIC gives its lowest or highest value.
 
 Function = Callable[[Array], Array]
 
@@ -172,34 +174,46 @@ def _curve(
     versions: Versions,
     on_floats: Function,
     on_codes: Kernel,
-    fixed: Mapping[DType, QParams] | None = None,
-    refuses_negatives: bool = False,
+    traits: Trait = Trait.NONE,
+    **more: Any,
 ) -> Operator:
-    return Operator(
-        name,
-        Constraint.FIXED if fixed else Constraint.FREE,
-        versions,
-        by_type(lambda node: on_floats, on_codes),
-        same_shape,
-        fixed=fixed or {},
-        refuses_negatives=refuses_negatives,
-    )
+    constraint = Constraint.FIXED if "fixed" in more else Constraint.FREE
+    kernel = by_type(lambda node: on_floats, on_codes)
+    return Operator(name, constraint, versions, kernel, same_shape, traits=Trait.UNARY | traits, **more)
 
 
-def _float_only(name: str, function: Function, reason: str = NO_INT8_KERNEL) -> Operator:
-    return Operator(name, kernel=by_type(lambda node: function), shape=same_shape, stays_float=reason)
+def _float_only(name: str, function: Function, traits: Trait = Trait.NONE, **more: Any) -> Operator:
+    kernel = by_type(lambda node: function)
+    return Operator(name, kernel=kernel, shape=same_shape, traits=Trait.UNARY | traits, **more)
 
 
 _SIGMOID_VERSIONS = Versions(2, 3, runtimes={3: "2.3.0"})
 
 OPERATORS = [
-    _curve("LOGISTIC", _SIGMOID_VERSIONS, lambda x: 1 / (1 + np.exp(-x)), _logistic, UNIT_INTERVAL),
-    _curve("TANH", _SIGMOID_VERSIONS, np.tanh, _tanh, SIGNED_UNIT_INTERVAL),
+    _curve(
+        "LOGISTIC",
+        _SIGMOID_VERSIONS,
+        lambda x: 1 / (1 + np.exp(-x)),
+        _logistic,
+        fixed=UNIT_INTERVAL,
+        bounds=Range(0, 1),
+        flat_outside=Range(-LOGISTIC_REACH, LOGISTIC_REACH),
+    ),
+    _curve(
+        "TANH",
+        _SIGMOID_VERSIONS,
+        np.tanh,
+        _tanh,
+        fixed=SIGNED_UNIT_INTERVAL,
+        bounds=Range(-1, 1),
+        flat_outside=Range(-LOGISTIC_REACH / 2, LOGISTIC_REACH / 2),
+    ),
     _curve(
         "EXP",
         Versions(2, 2, uint8=None, runtimes={2: "2.12.0"}),
         np.exp,
         lambda node: _sampled(node, exp_rounded_once),
+        Trait.INTERPOLATES_IN_INT16,
     ),
     Operator(
         "GELU",
@@ -207,24 +221,51 @@ OPERATORS = [
         Versions(2, uint8=2, runtimes={2: "2.9.0"}),
         by_type(_gelu, _quantized_gelu),
         same_shape,
+        traits=Trait.UNARY | Trait.INTERPOLATES_IN_INT16,
+        flat_outside=Range(-4, math.inf),
     ),
-    _curve("LOG", Versions(2, 2, uint8=None, runtimes={2: "2.15.0"}), np.log, _log),
     _curve(
-        "SQRT", Versions(2, 2, uint8=None, runtimes={2: "2.21.0"}), np.sqrt, _sqrt, refuses_negatives=True
+        "LOG",
+        Versions(2, 2, uint8=None, runtimes={2: "2.15.0"}),
+        np.log,
+        _log,
+        Trait.INTERPOLATES_IN_INT16,
+        pole=0,
+    ),
+    _curve(
+        "SQRT",
+        Versions(2, 2, uint8=None, runtimes={2: "2.21.0"}),
+        np.sqrt,
+        _sqrt,
+        Trait.KEEPS_LEVEL,
+        refuses_negatives=True,
     ),
     _curve(
         "RSQRT",
         Versions(2, 3, uint8=None, runtimes={2: "2.5.0", 3: "2.15.0"}),
         lambda x: 1 / np.sqrt(x),
         _rsqrt,
+        Trait.INTERPOLATES_IN_INT16,
+        pole=0,
         refuses_negatives=True,
     ),
-    _float_only("ELU", lambda x: np.where(x < 0, np.expm1(x), x), "the reference kernels lack its int8 form"),
-    _float_only("NEG", np.negative, "its integer kernel ignores the scales"),
-    _float_only("SQUARE", np.square),
-    _float_only("SIN", np.sin),
-    _float_only("COS", np.cos),
-    _float_only("FLOOR", np.floor),
-    _float_only("CEIL", np.ceil),
-    _float_only("ROUND", np.rint),
+    _float_only(
+        "ELU",
+        lambda x: np.where(x < 0, np.expm1(x), x),
+        stays_float="the reference kernels lack its int8 form",
+        flat_outside=Range(-7, math.inf),
+        broken_kernel="LiteRT's reference kernels have no integer ELU",
+    ),
+    _float_only(
+        "NEG",
+        np.negative,
+        Trait.HOMOGENEOUS | Trait.KEEPS_LEVEL | Trait.ARITHMETIC | Trait.IGNORES_SCALES,
+        stays_float="its integer kernel ignores the scales",
+    ),
+    _float_only("SQUARE", np.square, Trait.KEEPS_LEVEL),
+    _float_only("SIN", np.sin, Trait.PERIODIC),
+    _float_only("COS", np.cos, Trait.PERIODIC),
+    _float_only("FLOOR", np.floor, Trait.ARITHMETIC | Trait.GIVES_WHOLE_NUMBERS),
+    _float_only("CEIL", np.ceil, Trait.ARITHMETIC | Trait.GIVES_WHOLE_NUMBERS),
+    _float_only("ROUND", np.rint, Trait.ARITHMETIC | Trait.GIVES_WHOLE_NUMBERS),
 ]

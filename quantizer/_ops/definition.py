@@ -1,12 +1,16 @@
 """What the rest of the toolkit needs to know about an operator."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 from quantizer._graph import Node
-from quantizer._numerics import Array, DType, QParams, Shape
+from quantizer._numerics import Array, DType, QParams, Range, Shape
+from quantizer._ops.gradients import Gradient, by_differences, by_numbering
 from quantizer._ops.matmul_views import MatmulView
+from quantizer._ops.traits import Trait
 
 # Takes one array for each input (None for an omitted one), and gives the output or a list of them.
 Compute = Callable[..., Array | list[Array]]
@@ -14,7 +18,8 @@ Kernel = Callable[[Node], Compute]
 # Takes the node and one shape for each input, and gives the output's. Raises ValueError on a misfit.
 ShapeRule = Callable[[Node, Sequence[Shape]], Shape]
 
-NO_INT8_KERNEL = "it has no int8 kernel"
+EVERYTHING = Range(-math.inf, math.inf)
+REFERENCE_KERNELS = "LiteRT's reference kernels and tflite-micro"
 
 
 class UnsupportedError(Exception):
@@ -63,9 +68,18 @@ class Operator:
     shape: ShapeRule | None = None
     data: tuple[int, ...] | None = (0,)  # The inputs that carry real values. None: all of them.
     options_table: str | None = None  # Needed only for operators that a pass creates with options.
-    stays_float: str = ""
+    stays_float: str = "it has no int8 kernel"
+
+    traits: Trait = Trait.NONE
+    gradient: Gradient | None = None  # Elementwise operators, and those that move data, need none.
+    bounds: Range = EVERYTHING  # Of its result.
+    flat_outside: Range = EVERYTHING  # Beyond these inputs, its 8-bit result no longer changes.
+    pole: int | None = None  # The input at whose zero the result is infinite.
+    index_output: int | None = None  # The output that holds positions.
 
     weights: Weights | None = None
+    # Without `weights`: the inputs that are weights if they are constant, each with the axis of its channels.
+    matrix_axes: Callable[[Node], Mapping[int, int]] | None = None
     as_matmul: Callable[[Node, Shape], MatmulView] | None = None  # Takes the shape of the data input.
     symmetric_constants: bool = False  # Its constants are weights, for which fast kernels want no offset.
     int16_options: Mapping[str, int] = field(default_factory=dict)  # Set when it runs in int16.
@@ -76,11 +90,34 @@ class Operator:
     grain: Callable[[Sequence[float]], float] | None = None
     min_input_scale: float = 0.0
     refuses_negatives: bool = False  # The kernel stops with an error at a code below the zero point.
+    # What some kernel gets wrong, though the specification allows it, if the node reads this integer type.
+    # It is judged by shapes and types alone, and thus holds for any input. The node may still be float.
+    fault: Callable[[Node, DType], str | None] = lambda node, dtype: None
+    broken_kernel: str = ""  # For one that we never quantize: what is wrong where other tools do.
 
     # These three describe TIED operators.
     propagates_backward: bool = False  # It hands its output's parameters to its inputs.
     mixes_values: bool = False  # It averages or adds, so clipping its input would change its output.
     needs_zero_offset: bool = False  # It fills with the code 0, whatever the zero point.
+
+    @cached_property
+    def _all_traits(self) -> int:
+        moves = (
+            Trait.MOVES_DATA if self.constraint is Constraint.TIED and not self.mixes_values else Trait.NONE
+        )
+        return (self.traits | moves | (Trait.MULTIPLIES_MATRICES if self.weights else Trait.NONE)).value
+
+    def has(self, traits: Trait) -> bool:
+        """Any of these."""
+        return bool(self._all_traits & traits.value)
+
+    @property
+    def gradient_rule(self) -> Gradient | None:
+        if self.gradient:
+            return self.gradient
+        if self.has(Trait.ELEMENTWISE):
+            return by_differences
+        return by_numbering if self.has(Trait.MOVES_DATA) else None
 
     def data_positions(self, node: Node) -> list[int]:
         """Shapes, axes, indices, weights and biases are not among these."""

@@ -9,11 +9,6 @@ from quantizer._numerics import Array, DType
 from quantizer._ops.definition import Compute, Kernel, UnsupportedError
 from quantizer._ops.integer import fused_activation
 
-# The operators with a fused activation. Even without one, their reference kernels clamp an infinity.
-_CLAMPING = (
-    *("ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D"),
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"),
-)
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -27,12 +22,12 @@ def quietly(compute: Compute) -> Compute:
     return quiet
 
 
-def activated(node: Node, compute: Compute) -> Compute:
+def activated(node: Node, compute: Compute, *, fuses: bool = True) -> Compute:
     """Follow a computation on float32 or plain integers with the node's fused activation."""
     activation = fused_activation(node)
-    if activation is None or (activation and node.op not in _CLAMPING):
+    if activation is None or (activation and not fuses):
         raise UnsupportedError("no kernel for its fused activation")
-    if node.op not in _CLAMPING:
+    if not fuses:
         return quietly(compute)
     dtype = node.output.dtype
     lowest, highest = dtype.limits if dtype.is_integer else (-LARGEST_FLOAT, LARGEST_FLOAT)
@@ -41,17 +36,22 @@ def activated(node: Node, compute: Compute) -> Compute:
 
 
 def by_type(
-    on_floats: Kernel, on_codes: Kernel | None = None, data: tuple[int, ...] = (0,), counts: bool = False
+    on_floats: Kernel,
+    on_codes: Kernel | None = None,
+    data: tuple[int, ...] = (0,),
+    counts: bool = False,
+    fuses: bool = False,
 ) -> Kernel:
     """One kernel for an operator, from those for float32 and for codes.
 
     `data` lists the inputs that carry real values. With `counts`, `on_floats` also takes int32 and int64.
+    With `fuses`, the operator can have a fused activation, and clamps an infinity even without one.
     """
 
     def kernel(node: Node) -> Compute:
         types = {tensor.dtype for tensor in (node.output, *map(node.optional_input, data)) if tensor}
         if types == {DType.FLOAT32} or (counts and types in ({DType.INT32}, {DType.INT64})):
-            return activated(node, on_floats(node))
+            return activated(node, on_floats(node), fuses=fuses)
         if on_codes is None or DType.FLOAT32 in types:
             raise UnsupportedError(f"no kernel for {' with '.join(sorted(map(str, types)))}")
         return on_codes(node)

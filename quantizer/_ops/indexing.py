@@ -8,7 +8,9 @@ import numpy as np
 from quantizer._graph import Node
 from quantizer._numerics import Array, DType, Shape
 from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, above_rank
+from quantizer._ops.gradients import Backward
 from quantizer._ops.hybrid import weight_params
+from quantizer._ops.traits import Trait
 
 
 def checked_indices(indices: Array, length: int) -> Array:
@@ -146,6 +148,12 @@ def _top_k(node: Node) -> Compute:
     return compute
 
 
+def _top_k_gradient(step: Backward, position: int) -> Array:
+    gradient = np.zeros_like(step.operand(0))
+    np.put_along_axis(gradient, step.value_of(step.node.outputs[1]), step.gradient, -1)
+    return gradient
+
+
 def _strided_slice_version(node: Node) -> int | None:
     if node.options.get("offset"):
         return 8
@@ -163,12 +171,15 @@ def _gather_version(node: Node) -> int | None:
     return 5 if node.options.get("batch_dims") else None
 
 
+_CUTS = Trait.TAKES_PARTS | Trait.HOMOGENEOUS
+
 OPERATORS = [
     Operator(
         "SLICE",
         Constraint.TIED,
         Versions(2, 4, by_feature=above_rank(4, version=5), runtimes={4: "2.4.0", 5: "2.5.0"}),
         _slice,
+        traits=_CUTS,
     ),
     Operator(
         "STRIDED_SLICE",
@@ -176,23 +187,52 @@ OPERATORS = [
         Versions(2, 2, by_feature=_strided_slice_version, runtimes={4: "2.2.0", 6: "2.6.0", 8: "2.14.0"}),
         _strided_slice,
         options_table="StridedSliceOptions",
+        traits=_CUTS,
     ),
     Operator(
         "GATHER",
         Constraint.TIED,
         Versions(2, 4, by_feature=_gather_version, runtimes={4: "2.4.0", 5: "2.5.0"}),
         _gather,
+        traits=Trait.TAKES_PARTS | Trait.TAKES_QUANTIZED_CONSTANT,
+        matrix_axes=lambda node: {0: node.options.get("axis", 0)},
     ),
-    Operator("GATHER_ND", Constraint.TIED, Versions(1, 3, runtimes={3: "2.5.0"}), lambda node: _gather_nd),
+    Operator(
+        "GATHER_ND",
+        Constraint.TIED,
+        Versions(1, 3, runtimes={3: "2.5.0"}),
+        lambda node: _gather_nd,
+        traits=Trait.TAKES_PARTS,
+        matrix_axes=lambda node: {0: 0},
+    ),
     Operator(
         "EMBEDDING_LOOKUP",
         Constraint.TIED,
         Versions(by_feature=_lookup_version, runtimes={4: "2.18.0"}),
         _embedding_lookup,
         data=(1,),
+        traits=Trait.TAKES_QUANTIZED_CONSTANT | Trait.TAKES_BLOCKS,
+        matrix_axes=lambda node: {1: 0},
     ),
-    Operator("SPLIT", Constraint.TIED, Versions(2, 4, runtimes={4: "2.3.0"}), _split, data=(1,)),
-    Operator("SPLIT_V", Constraint.TIED, Versions(2, 2, runtimes={2: "2.3.0"}), lambda node: _split_by_sizes),
-    Operator("UNPACK", Constraint.TIED, Versions(2, 4, uint8=2, runtimes={4: "2.3.0"}), _unpack),
-    Operator("TOPK_V2", Constraint.TIED, Versions(2, 3, runtimes={3: "2.13.0"}), _top_k),
+    Operator(
+        "SPLIT", Constraint.TIED, Versions(2, 4, runtimes={4: "2.3.0"}), _split, data=(1,), traits=_CUTS
+    ),
+    Operator(
+        "SPLIT_V",
+        Constraint.TIED,
+        Versions(2, 2, runtimes={2: "2.3.0"}),
+        lambda node: _split_by_sizes,
+        traits=_CUTS,
+    ),
+    Operator(
+        "UNPACK", Constraint.TIED, Versions(2, 4, uint8=2, runtimes={4: "2.3.0"}), _unpack, traits=_CUTS
+    ),
+    Operator(
+        "TOPK_V2",
+        Constraint.TIED,
+        Versions(2, 3, runtimes={3: "2.13.0"}),
+        _top_k,
+        gradient=_top_k_gradient,
+        index_output=1,
+    ),
 ]

@@ -10,11 +10,11 @@ from quantizer._numerics import Array
 from quantizer._ops.arithmetic import broadcasts_above_rank_4
 from quantizer._ops.definition import Compute, Constraint, Kernel, Operator, UnsupportedError, Versions
 from quantizer._ops.floating import quietly
+from quantizer._ops.gradients import Backward
 from quantizer._ops.indexing import coordinates
 from quantizer._ops.integer import require_shared_params
 from quantizer._ops.layout import PAD_VERSIONS, pad_kernel
-
-EXTREMES = ("MAXIMUM", "MINIMUM")
+from quantizer._ops.traits import Trait
 
 
 def _along_axis(function: Callable[..., Array]) -> Kernel:
@@ -71,6 +71,10 @@ def _scatter(indices: Array, updates: Array, shape: Array) -> Array:
     return result
 
 
+def _scatter_gradient(step: Backward, position: int) -> Array:
+    return np.asarray(step.gradient[coordinates(step.operand(0), step.gradient.shape)])
+
+
 def _join(name: str, versions: Versions, data: tuple[int, ...] | None, **more: Any) -> Operator:
     return Operator(name, Constraint.TIED, versions, data=data, propagates_backward=True, **more)
 
@@ -85,12 +89,25 @@ OPERATORS = [
         None,
         kernel=_along_axis(np.concatenate),
         options_table="ConcatenationOptions",
+        traits=Trait.HOMOGENEOUS,
     ),
-    _join("PACK", _STACK_VERSIONS, None, kernel=_along_axis(np.stack)),
+    _join("PACK", _STACK_VERSIONS, None, kernel=_along_axis(np.stack), traits=Trait.HOMOGENEOUS),
     _join("PADV2", PAD_VERSIONS, (0, 2), kernel=pad_kernel),
     _join("ONE_HOT", Versions(), (2, 3), kernel=_one_hot),
-    _join("MAXIMUM", _EXTREME_VERSIONS, (0, 1), kernel=_extreme(np.maximum)),
-    _join("MINIMUM", _EXTREME_VERSIONS, (0, 1), kernel=_extreme(np.minimum)),
+    _join(
+        "MAXIMUM",
+        _EXTREME_VERSIONS,
+        (0, 1),
+        kernel=_extreme(np.maximum),
+        traits=Trait.HOMOGENEOUS | Trait.BINARY | Trait.TAKES_LARGEST,
+    ),
+    _join(
+        "MINIMUM",
+        _EXTREME_VERSIONS,
+        (0, 1),
+        kernel=_extreme(np.minimum),
+        traits=Trait.HOMOGENEOUS | Trait.BINARY,
+    ),
     _join("SELECT", Versions(2, 2), (1, 2), kernel=lambda node: _select),
     _join("SELECT_V2", Versions(1, 1, runtimes={1: "2.2.0"}), (1, 2), kernel=lambda node: np.where),
     _join("DYNAMIC_UPDATE_SLICE", Versions(runtimes={1: "2.9.0"}), (0, 1), kernel=lambda node: _update_slice),
@@ -101,5 +118,6 @@ OPERATORS = [
         kernel=lambda node: _scatter,
         mixes_values=True,
         needs_zero_offset=True,
+        gradient=_scatter_gradient,
     ),
 ]

@@ -3,15 +3,25 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, Shape
-from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, above_rank
+from quantizer._ops.definition import (
+    Compute,
+    Constraint,
+    Kernel,
+    Operator,
+    ShapeRule,
+    UnsupportedError,
+    Versions,
+    above_rank,
+)
+from quantizer._ops.gradients import Backward
 from quantizer._ops.integer import padding_value
-
-RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+from quantizer._ops.traits import Trait
 
 
 def requested_shape(node: Node) -> Shape | None:
@@ -150,6 +160,24 @@ def _batch_to_space(values: Array, block: Array, crops: Array) -> Array:
     return blocks.reshape(batch, *lengths, *values.shape[1 + rank :])[(slice(None), *kept)]
 
 
+def _reshape_gradient(step: Backward, position: int) -> Array:
+    return step.gradient.reshape(step.operand(0).shape)
+
+
+def _reshaping(name: str, kernel: Kernel, shape: ShapeRule | None = None, **more: Any) -> Operator:
+    traits = Trait.RESHAPES | Trait.HOMOGENEOUS
+    return Operator(
+        name,
+        Constraint.TIED,
+        Versions(1, 1),
+        kernel,
+        shape,
+        traits=traits,
+        gradient=_reshape_gradient,
+        **more,
+    )
+
+
 def _transpose_version(node: Node) -> int | None:
     return {5: 4, 6: 6}.get(len(node.input(0).shape))
 
@@ -162,23 +190,25 @@ PAD_VERSIONS = Versions(2, 3, by_feature=above_rank(4, version=4), runtimes={3: 
 _BLOCKS_VERSIONS = Versions(2, 4, by_feature=_blocks_version, runtimes={3: "2.3.0", 4: "2.12.0"})
 
 OPERATORS = [
-    Operator("RESHAPE", Constraint.TIED, Versions(1, 1), _reshape, _reshape_shape, propagates_backward=True),
-    Operator("SQUEEZE", Constraint.TIED, Versions(1, 1), _squeeze, _squeeze_shape),
-    Operator(
-        "EXPAND_DIMS",
-        Constraint.TIED,
-        Versions(1, 1),
-        lambda node: lambda values, axis: np.expand_dims(values, axis.item()),
-    ),
+    _reshaping("RESHAPE", _reshape, _reshape_shape, propagates_backward=True),
+    _reshaping("SQUEEZE", _squeeze, _squeeze_shape),
+    _reshaping("EXPAND_DIMS", lambda node: lambda values, axis: np.expand_dims(values, axis.item())),
     Operator(
         "TRANSPOSE",
         Constraint.TIED,
         Versions(2, 5, by_feature=_transpose_version, runtimes={4: "2.3.0", 5: "2.4.0", 6: "2.12.0"}),
         lambda node: lambda values, order: values.transpose(order.tolist()),
         propagates_backward=True,
+        traits=Trait.HOMOGENEOUS | Trait.PERMUTES,
     ),
-    Operator("PAD", Constraint.TIED, PAD_VERSIONS, pad_kernel, data=(0, 2)),
-    Operator("MIRROR_PAD", Constraint.TIED, Versions(2, 3, runtimes={2: "2.3.0", 3: "2.12.0"}), _mirror_pad),
+    Operator("PAD", Constraint.TIED, PAD_VERSIONS, pad_kernel, data=(0, 2), traits=Trait.HOMOGENEOUS),
+    Operator(
+        "MIRROR_PAD",
+        Constraint.TIED,
+        Versions(2, 3, runtimes={2: "2.3.0", 3: "2.12.0"}),
+        _mirror_pad,
+        traits=Trait.HOMOGENEOUS,
+    ),
     Operator("TILE", Constraint.TIED, Versions(3, runtimes={3: "2.8.0"}), lambda node: _tile),
     Operator("REVERSE_V2", Constraint.TIED, Versions(3, 3, runtimes={3: "2.5.0"}), lambda node: _reverse),
     Operator(
@@ -188,8 +218,14 @@ OPERATORS = [
         lambda node: _broadcast,
     ),
     Operator("FILL", Constraint.TIED, Versions(3, 3, runtimes={3: "2.5.0"}), lambda node: _fill, data=(1,)),
-    Operator("SPACE_TO_DEPTH", Constraint.TIED, Versions(2), _space_to_depth),
-    Operator("DEPTH_TO_SPACE", Constraint.TIED, Versions(2, runtimes={2: "2.5.0"}), _depth_to_space),
+    Operator("SPACE_TO_DEPTH", Constraint.TIED, Versions(2), _space_to_depth, traits=Trait.HOMOGENEOUS),
+    Operator(
+        "DEPTH_TO_SPACE",
+        Constraint.TIED,
+        Versions(2, runtimes={2: "2.5.0"}),
+        _depth_to_space,
+        traits=Trait.HOMOGENEOUS,
+    ),
     Operator("SPACE_TO_BATCH_ND", Constraint.TIED, _BLOCKS_VERSIONS, _space_to_batch),
     Operator("BATCH_TO_SPACE_ND", Constraint.TIED, _BLOCKS_VERSIONS, lambda node: _batch_to_space),
 ]

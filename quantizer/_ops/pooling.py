@@ -7,9 +7,11 @@ import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, DType, Shape, round_half_away
-from quantizer._ops.definition import Compute, Constraint, Operator, Versions
+from quantizer._ops.definition import REFERENCE_KERNELS, Compute, Constraint, Operator, Versions
 from quantizer._ops.floating import by_type
+from quantizer._ops.gradients import Backward
 from quantizer._ops.integer import code_params, output_bounds
+from quantizer._ops.traits import Trait
 from quantizer._ops.window import Window
 
 
@@ -83,7 +85,7 @@ def _fixed_sources(node: Node, length: int, size: int, outputs: Array) -> Array:
     return np.asarray(outputs * step + (step // 2 - 512 if node.options.get("half_pixel_centers") else 0))
 
 
-def last_bilinear_source(node: Node, length: int, size: int) -> int:
+def _last_bilinear_source(node: Node, length: int, size: int) -> int:
     """The index that the reference kernel reads for the last output. It does not check it."""
     return int(_fixed_sources(node, length, size, np.array(size - 1))) >> 10
 
@@ -165,20 +167,65 @@ def _resize_nearest(node: Node) -> Compute:
     return compute
 
 
+def _max_pool_gradient(step: Backward, position: int) -> Array:
+    values = step.operand(0)
+    window = pool_window(step.node, values.shape)
+    wins = [view == step.result for view in window.views(values, fill=0)]
+    share = step.gradient / np.maximum(np.sum(wins, 0, np.float32), 1)
+    return window.scatter(values.shape, lambda y, x: share * wins[y * window.columns.taps + x])
+
+
+def _average_pool_gradient(step: Backward, position: int) -> Array:
+    shape = step.operand(0).shape
+    window = pool_window(step.node, shape)
+    share = step.gradient / (window.rows.taps * window.columns.taps)
+    if share.shape[1:3] == (1, 1):
+        return np.broadcast_to(share, shape)
+    return window.scatter(shape, lambda row, column: share)
+
+
+def _bilinear_gradient(step: Backward, position: int) -> Array:
+    gradient = step.gradient
+    for axis in (1, 2):
+        size, count = step.operand(0).shape[axis], gradient.shape[axis]
+        sources = np.arange(count) * size // count == np.arange(size)[:, None]
+        gradient = np.moveaxis(np.tensordot(sources.astype(np.float32), gradient, (1, axis)), 0, axis)
+    return gradient
+
+
+def _bilinear_fault(node: Node, dtype: DType) -> str | None:
+    image, size = node.input(0).dimensions, node.optional_input(1)
+    if dtype is DType.UINT8 or len(image) != 4 or size is None or not size.is_constant:
+        return None
+    for length, count in zip(image[1:3], size.value.ravel().tolist(), strict=False):
+        if count > 0 and 0 < length <= _last_bilinear_source(node, length, count):
+            return f"at this enlargement, {REFERENCE_KERNELS} read past the end of an {dtype} image"
+    return None
+
+
+_SPATIAL = Trait.SPATIAL | Trait.HOMOGENEOUS
 _POOL_VERSIONS = Versions(2, 3, runtimes={3: "2.3.0"})
 
 OPERATORS = [
     Operator(
-        "MAX_POOL_2D", Constraint.TIED, _POOL_VERSIONS, by_type(_float_max_pool, _max_pool), _pool_shape
+        "MAX_POOL_2D",
+        Constraint.TIED,
+        _POOL_VERSIONS,
+        by_type(_float_max_pool, _max_pool, fuses=True),
+        _pool_shape,
+        traits=_SPATIAL | Trait.TAKES_LARGEST,
+        gradient=_max_pool_gradient,
     ),
     Operator(
         "AVERAGE_POOL_2D",
         Constraint.TIED,
         _POOL_VERSIONS,
-        by_type(_float_average_pool, _average_pool),
+        by_type(_float_average_pool, _average_pool, fuses=True),
         _pool_shape,
         options_table="Pool2DOptions",
         mixes_values=True,
+        traits=_SPATIAL | Trait.KEEPS_LEVEL,
+        gradient=_average_pool_gradient,
     ),
     Operator(
         "RESIZE_BILINEAR",
@@ -191,6 +238,10 @@ OPERATORS = [
         ),
         by_type(_float_resize_bilinear, _resize_bilinear),
         mixes_values=True,
+        # In int16 it places its samples with 10 bits, which moves an image more than 8-bit values blur it.
+        traits=_SPATIAL | Trait.NO_BETTER_IN_INT16,
+        gradient=_bilinear_gradient,
+        fault=_bilinear_fault,
     ),
     Operator(
         "RESIZE_NEAREST_NEIGHBOR",
@@ -202,5 +253,6 @@ OPERATORS = [
             runtimes={3: "2.3.0", 4: "2.4.0"},
         ),
         _resize_nearest,
+        traits=_SPATIAL,
     ),
 ]

@@ -1,4 +1,4 @@
-"""The sums of products behind convolutions and dense layers, for any one type of real values."""
+"""The sums of products behind convolutions and dense layers, in any one type, and their gradients."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, Shape
+from quantizer._ops.gradients import Backward
 from quantizer._ops.window import Window
 
 
@@ -30,6 +31,20 @@ def conv_sums(node: Node, values: Array, weights: Array) -> Array:
     return sums.transpose(1, 0, 2).reshape(shape)
 
 
+def conv_gradient(step: Backward, position: int) -> Array:
+    gradient, shape, weights = step.gradient, step.operand(0).shape, step.operand(1)
+    groups = shape[3] // weights.shape[3]
+    by_group = gradient.reshape(-1, groups, len(weights) // groups).transpose(1, 0, 2)
+
+    def of_tap(row: int, column: int) -> Array:
+        products = by_group @ weights[:, row, column].reshape(groups, -1, weights.shape[3])
+        return np.asarray(products.transpose(1, 0, 2).reshape(*gradient.shape[:3], -1))
+
+    if weights.shape[1:3] == (1, 1) and gradient.shape[1:3] == shape[1:3]:
+        return of_tap(0, 0)
+    return Window.of(step.node, shape, weights.shape[1:3]).scatter(shape, of_tap)
+
+
 def depthwise_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
     window, (leading, _, _, channels) = Window.of(node, shapes[0], shapes[1][1:3]), shapes[1]
     if leading != 1 or not shapes[0][3] or channels % shapes[0][3]:
@@ -45,6 +60,13 @@ def depthwise_sums(node: Node, values: Array, weights: Array) -> Array:
     for view, tap in zip(views, weights.reshape(-1, channels), strict=True):
         sums += view * tap
     return sums
+
+
+def depthwise_gradient(step: Backward, position: int) -> Array:
+    shape, weights = step.operand(0).shape, step.operand(1)
+    window = Window.of(step.node, shape, weights.shape[1:3])
+    widened = window.scatter((*shape[:3], weights.shape[3]), lambda y, x: step.gradient * weights[0, y, x])
+    return widened if widened.shape == shape else np.asarray(widened.reshape(*shape, -1).sum(-1))
 
 
 def transposed_sums(node: Node, values: Array, weights: Array, output_shape: Array) -> Array:
@@ -65,6 +87,13 @@ def transposed_sums(node: Node, values: Array, weights: Array, output_shape: Arr
     return sums[:, top : top + height, left : left + width]
 
 
+def transposed_gradient(step: Backward, position: int) -> Array:
+    """The forward convolution. The output's shape is an operand, and may not lead back to the input's."""
+    (_, height, width, _), weights = step.operand(2).shape, step.operand(1)
+    sums = conv_sums(step.node, step.gradient, weights.transpose(3, 1, 2, 0))[:, :height, :width]
+    return np.pad(sums, [(0, 0), (0, height - sums.shape[1]), (0, width - sums.shape[2]), (0, 0)])
+
+
 def dense_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
     channels, depth = shapes[1]
     rows, extra = divmod(math.prod(shapes[0]), depth)
@@ -79,9 +108,22 @@ def dense_sums(node: Node, values: Array, weights: Array) -> Array:
     return np.reshape(values.reshape(-1, weights.shape[1]) @ weights.T, shape)
 
 
+def dense_gradient(step: Backward, position: int) -> Array:
+    weights = step.operand(1)
+    return np.reshape(step.gradient.reshape(-1, len(weights)) @ weights, step.operand(0).shape)
+
+
 def matmul_sums(node: Node, left: Array, right: Array) -> Array:
     if min(left.ndim, right.ndim) < 2:
         raise ValueError("both inputs need at least two axes")
     left = left.swapaxes(-1, -2) if node.options.get("adj_x") else left
     right = right.swapaxes(-1, -2) if node.options.get("adj_y") else right
     return np.asarray(left @ right)
+
+
+def matmul_gradient(step: Backward, position: int) -> Array:
+    swapped = [bool(step.node.options.get(name)) for name in ("adj_x", "adj_y")]
+    other = step.operand(1 - position)
+    other = other if swapped[1 - position] else other.swapaxes(-1, -2)
+    gradient = other @ step.gradient if position else step.gradient @ other
+    return np.asarray(gradient.swapaxes(-1, -2) if swapped[position] else gradient)

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import Array
+from quantizer._numerics import Array, DType
 from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops.definition import Compute, Constraint, Kernel, Operator, Versions
 from quantizer._ops.floating import by_type
+from quantizer._ops.gradients import Backward
 from quantizer._ops.integer import centred, code_params, to_codes
+from quantizer._ops.traits import Trait
 
-REDUCTIONS = ("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN")
+_LONGEST_INT16_MEAN = 2**16
+_REDUCTION = Trait.REDUCES | Trait.KEEPS_LEVEL
 _OPTIONS = "ReducerOptions"
 
 
@@ -99,7 +102,45 @@ def _product(node: Node) -> Compute:
     return lambda codes, axes: to_codes(_reduce(node, multiply, centred(codes, source), axes), target)
 
 
-def _extreme(name: str, function: Callable[..., Array], empty_end: int) -> Operator:
+def _with_kept_axes(step: Backward, reduced: Array) -> Array:
+    """An array in the shape of the result, made to broadcast against the input."""
+    shape = step.operand(0).shape
+    axes = reduced_axes(step.operand(1), len(shape))
+    return reduced.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
+def _sum_gradient(step: Backward, position: int) -> Array:
+    values = step.operand(0)
+    share = step.gradient.size / values.size if step.node.op == "MEAN" else 1
+    return np.broadcast_to(_with_kept_axes(step, step.gradient) * np.float32(share), values.shape)
+
+
+def _product_gradient(step: Backward, position: int) -> Array:
+    """The product of all the other factors, of which some may be zero."""
+    values = step.operand(0)
+    axes, is_zero = reduced_axes(step.operand(1), values.ndim), values == 0
+    nonzero = np.where(is_zero, 1, values)
+    others = nonzero.prod(axes, keepdims=True) / nonzero * (is_zero.sum(axes, keepdims=True) == is_zero)
+    return np.asarray(_with_kept_axes(step, step.gradient) * others)
+
+
+def _extreme_gradient(step: Backward, position: int) -> Array:
+    is_winner = step.operand(0) == _with_kept_axes(step, step.result)
+    return np.asarray(_with_kept_axes(step, step.gradient) * is_winner)
+
+
+def _mean_fault(node: Node, dtype: DType) -> str | None:
+    overflows = dtype is DType.INT16 and (reduced_count(node) or 0) > _LONGEST_INT16_MEAN
+    return f"its int16 kernel overflows on more than {_LONGEST_INT16_MEAN:,} values" if overflows else None
+
+
+def _sum_fault(node: Node, dtype: DType) -> str | None:
+    return "in int8, its reference kernel gives noise before LiteRT 2.4" if dtype is DType.INT8 else None
+
+
+def _extreme(
+    name: str, function: Callable[..., Array], empty_end: int, traits: Trait = Trait.NONE
+) -> Operator:
     """Without values to compare, the result is the type's lowest (`empty_end` 0) or highest (1)."""
 
     def on_values(node: Node) -> Compute:
@@ -113,7 +154,13 @@ def _extreme(name: str, function: Callable[..., Array], empty_end: int) -> Opera
 
     kernel = by_type(on_values, on_codes, counts=True)
     return Operator(
-        name, Constraint.TIED, Versions(2, 3, runtimes={3: "2.5.0"}), kernel, options_table=_OPTIONS
+        name,
+        Constraint.TIED,
+        Versions(2, 3, runtimes={3: "2.5.0"}),
+        kernel,
+        options_table=_OPTIONS,
+        traits=_REDUCTION | Trait.HOMOGENEOUS | traits,
+        gradient=_extreme_gradient,
     )
 
 
@@ -135,6 +182,9 @@ OPERATORS = [
         by_type(_float_mean, _sum),
         options_table=_OPTIONS,
         grain=max,
+        traits=_REDUCTION | Trait.SUMS | Trait.HOMOGENEOUS | Trait.BLENDS,
+        gradient=_sum_gradient,
+        fault=_mean_fault,
     ),
     Operator(
         "SUM",
@@ -143,6 +193,9 @@ OPERATORS = [
         by_type(_plain(np.sum), _sum, counts=True),
         options_table=_OPTIONS,
         grain=max,
+        traits=_REDUCTION | Trait.SUMS | Trait.HOMOGENEOUS,
+        gradient=_sum_gradient,
+        fault=_sum_fault,
     ),
     Operator(
         "REDUCE_PROD",
@@ -150,11 +203,20 @@ OPERATORS = [
         Versions(2, 2, uint8=None, runtimes={2: "2.6.0"}),
         by_type(_plain(np.prod), _product, counts=True),
         options_table=_OPTIONS,
+        traits=_REDUCTION,
+        gradient=_product_gradient,
     ),
-    _extreme("REDUCE_MAX", np.max, empty_end=0),
+    _extreme("REDUCE_MAX", np.max, empty_end=0, traits=Trait.TAKES_LARGEST),
     _extreme("REDUCE_MIN", np.min, empty_end=1),
-    Operator("ARG_MAX", Constraint.FREE, Versions(2), _position(np.argmax)),
-    Operator("ARG_MIN", Constraint.FREE, Versions(2), _position(np.argmin)),
-    Operator("SHAPE", Constraint.FREE, Versions(1, 1), _measure(np.shape)),
-    Operator("RANK", Constraint.FREE, Versions(1, 1), _measure(np.ndim)),
+    Operator(
+        "ARG_MAX",
+        Constraint.FREE,
+        Versions(2),
+        _position(np.argmax),
+        traits=Trait.TAKES_LARGEST,
+        index_output=0,
+    ),
+    Operator("ARG_MIN", Constraint.FREE, Versions(2), _position(np.argmin), index_output=0),
+    Operator("SHAPE", Constraint.FREE, Versions(1, 1), _measure(np.shape), traits=Trait.READS_SHAPE),
+    Operator("RANK", Constraint.FREE, Versions(1, 1), _measure(np.ndim), traits=Trait.READS_SHAPE),
 ]

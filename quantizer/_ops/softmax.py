@@ -1,21 +1,37 @@
 """Operators that normalize the last axis."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantizer._graph import Node
-from quantizer._numerics import Array, DType, QParams, tables
+from quantizer._numerics import Array, DType, QParams, Range, tables
 from quantizer._numerics import fixed_point as fixed
 from quantizer._ops.curves import SIGNED_UNIT_INTERVAL, UNIT_INTERVAL, exp_rounded_once, require_fixed_output
-from quantizer._ops.definition import Compute, Constraint, Operator, UnsupportedError, Versions, same_shape
+from quantizer._ops.definition import (
+    REFERENCE_KERNELS,
+    Compute,
+    Constraint,
+    Operator,
+    UnsupportedError,
+    Versions,
+    same_shape,
+)
 from quantizer._ops.floating import by_type
+from quantizer._ops.gradients import Backward
 from quantizer._ops.integer import byte_params, centred, code_params, follows_micro, to_codes
 
 SUM_INTEGER_BITS = 12
 # The reference kernels abort on scales near 2**-26. At this one, all the logits are equal anyway.
 _MIN_LOGIT_SCALE = 2**-20
 _LOG_PROBABILITIES = {DType.INT8: QParams.of(DType.INT8, 16 / 256, 127)}
+# The reference kernels sum a row's exponentials, each at most 1, in 32 bits of which 19 are fraction.
+WIDEST_SOFTMAX = 511  # From a sum of 512, the last shift to an 8-bit result exceeds 31 bits.
+WIDEST_FINE_SOFTMAX = 8191  # With a 16-bit result, only the sum itself can overflow.
+_WIDEST_LOG_SOFTMAX = 4095  # This kernel reads the sum as signed.
+# The int16 kernel gives each class at least 2 / 32767 of the winner's weight: here a quarter in all.
+_WIDEST_INT16_SOFTMAX = 4095
 # What an 8-bit SOFTMAX writes if its output is int16. Of all other operators, only QUANTIZE can read it.
 FINE_PROBABILITIES = QParams.of(DType.INT16, 2**-16, -(2**15))
 
@@ -156,8 +172,47 @@ def _float_log_softmax(x: Array) -> Array:
     return np.asarray(logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True)))
 
 
-def _float_l2_normalization(x: Array) -> Array:
-    return np.asarray(x / np.maximum(np.sqrt(np.sum(x * x, axis=-1, keepdims=True)), 1e-6))
+def _norms(x: Array) -> Array:
+    return np.asarray(np.maximum(np.sqrt(np.sum(x * x, axis=-1, keepdims=True)), 1e-6))
+
+
+def _softmax_gradient(step: Backward, position: int) -> Array:
+    weighted = step.gradient * step.result * np.float32(step.node.options.get("beta", 1))
+    return np.asarray(weighted - step.result * weighted.sum(-1, keepdims=True))
+
+
+def _log_softmax_gradient(step: Backward, position: int) -> Array:
+    return np.asarray(step.gradient - np.exp(step.result) * step.gradient.sum(-1, keepdims=True))
+
+
+def _l2_normalization_gradient(step: Backward, position: int) -> Array:
+    along = step.result * np.sum(step.gradient * step.result, -1, keepdims=True)
+    return np.asarray((step.gradient - along) / _norms(step.operand(0)))
+
+
+def row_length(node: Node) -> float:
+    """Of the last axis of the input. Infinite where the file leaves it open."""
+    length = (1, *node.input(0).dimensions)[-1]
+    return math.inf if length < 0 else length
+
+
+def _softmax_fault(node: Node, dtype: DType) -> str | None:
+    length = row_length(node)
+    if node.op == "SOFTMAX" and dtype.bits == 8 and node.output.dtype is not DType.INT16:
+        limit, effect = WIDEST_SOFTMAX, f"{REFERENCE_KERNELS} abort on a flat row"
+    elif length == math.inf:  # The other limits are far off, and no integer form is without one.
+        return None
+    elif node.op == "LOG_SOFTMAX":
+        limit, effect = _WIDEST_LOG_SOFTMAX, f"{REFERENCE_KERNELS} overflow on a flat row"
+    elif dtype.bits == 8:
+        limit, effect = WIDEST_FINE_SOFTMAX, f"{REFERENCE_KERNELS} overflow or abort on a flat row"
+    else:
+        limit, effect = _WIDEST_INT16_SOFTMAX, "its kernel gives the unlikely classes far too much"
+    if length <= limit:
+        return None
+    return f"in {dtype}, {effect} of more than {limit:,} classes, and it has " + (
+        "any number" if length == math.inf else f"{length:,}"
+    )
 
 
 OPERATORS = [
@@ -169,6 +224,9 @@ OPERATORS = [
         same_shape,
         fixed=UNIT_INTERVAL,
         min_input_scale=_MIN_LOGIT_SCALE,
+        gradient=_softmax_gradient,
+        bounds=Range(0, 1),
+        fault=_softmax_fault,
     ),
     Operator(
         "LOG_SOFTMAX",
@@ -178,13 +236,16 @@ OPERATORS = [
         same_shape,
         fixed=_LOG_PROBABILITIES,
         min_input_scale=_MIN_LOGIT_SCALE,
+        gradient=_log_softmax_gradient,
+        fault=_softmax_fault,
     ),
     Operator(
         "L2_NORMALIZATION",
         Constraint.FIXED,
         Versions(2),
-        by_type(lambda node: _float_l2_normalization, _l2_normalization),
+        by_type(lambda node: lambda x: x / _norms(x), _l2_normalization),
         same_shape,
         fixed=SIGNED_UNIT_INTERVAL,
+        gradient=_l2_normalization_gradient,
     ),
 ]

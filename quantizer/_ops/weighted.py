@@ -38,6 +38,7 @@ from quantizer._ops.matmul_views import (
     MatmulView,
     TransposedConvView,
 )
+from quantizer._ops.traits import Trait
 from quantizer._ops.window import Window
 
 _INT32_CODE, _INT64_CODE = 2, 4
@@ -185,7 +186,9 @@ def _layer_kernel(sums_of: Callable[..., Array], roles: Weights, rank: int, data
 
         return activated(node, compute)
 
-    on_one_type = by_type(on_floats, on_codes, (data_position, roles.position, roles.bias_position))
+    on_one_type = by_type(
+        on_floats, on_codes, (data_position, roles.position, roles.bias_position), fuses=True
+    )
     return lambda node: on_both(node) if is_hybrid(node, data_position) else on_one_type(node)
 
 
@@ -211,6 +214,11 @@ def _batch_matmul(node: Node) -> Compute:
         last = len(node.input(1).shape) - 1
         return quietly(hybrid_sums(node, products.matmul_sums, last - bool(node.options.get("adj_y"))))
     return by_type(lambda node: partial(products.matmul_sums, node), _integer_matmul, (0, 1))(node)
+
+
+def _matmul_axes(node: Node) -> dict[int, int]:
+    """The rows of the left matrix, and the columns of the right one."""
+    return {0: -1 if node.options.get("adj_x") else -2, 1: -2 if node.options.get("adj_y") else -1}
 
 
 def _hybrid_version(node: Node, per_tensor: int, per_channel: int) -> int | None:
@@ -257,6 +265,7 @@ OPERATORS = [
         weights=CONV_WEIGHTS,
         as_matmul=ConvView,
         grain=math.prod,
+        gradient=products.conv_gradient,
     ),
     Operator(
         "DEPTHWISE_CONV_2D",
@@ -270,6 +279,7 @@ OPERATORS = [
         weights=DEPTHWISE_WEIGHTS,
         as_matmul=DepthwiseView,
         grain=math.prod,
+        gradient=products.depthwise_gradient,
     ),
     Operator(
         "TRANSPOSE_CONV",
@@ -280,6 +290,7 @@ OPERATORS = [
         weights=TRANSPOSED_WEIGHTS,
         as_matmul=TransposedConvView,
         grain=math.prod,
+        gradient=products.transposed_gradient,
     ),
     Operator(
         "FULLY_CONNECTED",
@@ -306,6 +317,8 @@ OPERATORS = [
         weights=DENSE_WEIGHTS,
         as_matmul=MatmulView,
         grain=math.prod,
+        traits=Trait.TAKES_BLOCKS,
+        gradient=products.dense_gradient,
     ),
     Operator(
         "BATCH_MATMUL",
@@ -324,5 +337,8 @@ OPERATORS = [
         as_matmul=BatchMatmulView,
         symmetric_constants=True,
         grain=math.prod,
+        traits=Trait.MULTIPLIES_MATRICES | Trait.TAKES_QUANTIZED_CONSTANT,
+        gradient=products.matmul_gradient,
+        matrix_axes=_matmul_axes,
     ),
 ]

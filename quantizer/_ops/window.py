@@ -1,5 +1,6 @@
 """The geometry of a sliding window over an NHWC tensor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,3 +78,11 @@ class Window:
             for row in range(self.rows.taps)
             for column in range(self.columns.taps)
         ]
+
+    def scatter(self, shape: Shape, of_tap: Callable[[int, int], Array]) -> Array:
+        """The reverse of `views`: adds up, in an input of this shape, what each tap hands back."""
+        rows, columns = self.rows, self.columns
+        padded = np.zeros((shape[0], rows.padded_size, columns.padded_size, shape[3]), np.float32)
+        for row, column in np.ndindex(rows.taps, columns.taps):
+            padded[:, rows.tap(row), columns.tap(column)] += of_tap(row, column)
+        return padded[:, rows.before : rows.before + shape[1], columns.before : columns.before + shape[2]]

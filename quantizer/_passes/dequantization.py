@@ -10,7 +10,7 @@ The same pattern on an activation gets DEQUANTIZATION alone.
 
 from quantizer._graph import Graph, Mark, Node, Tensor
 from quantizer._numerics import DType
-from quantizer._passes.families import LAYOUT
+from quantizer._ops import Trait, has_trait
 
 _COMPRESSED = (DType.INT2, DType.INT4, DType.UINT4, DType.INT8, DType.UINT8, DType.INT16, DType.FLOAT16)
 
@@ -60,7 +60,9 @@ def mark_constants(graph: Graph) -> bool:
     for node in graph.nodes:
         if Mark.NO_FOLD in node.marks:
             source = node.input(0)
-            while source.producer and source.producer.op in LAYOUT:  # Those that could not be folded.
+            while source.producer and has_trait(
+                source.producer, Trait.LAYOUT
+            ):  # Those that could not be folded.
                 source = source.producer.input(0)
             if source.is_constant:
                 source.marks.add(Mark.KEEP_PRECISION)

@@ -12,9 +12,8 @@ import numpy as np
 from quantizer._errors import ModelError
 from quantizer._graph import Buffer, Graph, Mark, Node
 from quantizer._numerics import Array, QParams, Shape
-from quantizer._ops.layout import RESHAPES
+from quantizer._ops import Trait, has_trait
 from quantizer._passes.dequantization import is_pure
-from quantizer._passes.families import LAYOUT
 
 # Computes the outputs of a node whose inputs are all constant. Raises ModelError if it cannot.
 Evaluate = Callable[[Node], Sequence[Array]]
@@ -31,7 +30,7 @@ def fold_constants(graph: Graph, evaluate: Evaluate, *, may_copy_shared: bool = 
         budget = _SLACK + sum(
             math.prod(tensor.shape)
             for tensor in set(node.present_inputs)
-            if may_copy_shared or node.op in RESHAPES or graph.consumer_count(tensor) == 1
+            if may_copy_shared or has_trait(node, Trait.RESHAPES) or graph.consumer_count(tensor) == 1
         )
         if sum(math.prod(tensor.shape) for tensor in node.outputs) > budget:
             continue
@@ -65,7 +64,7 @@ def _replace_by(graph: Graph, node: Node, values: Sequence[Array]) -> bool:
     graph.remove(node)
     for tensor, value in zip(node.outputs, values, strict=True):
         tensor.shape, tensor.signature = value.shape, None
-        tensor.buffer = source.buffer if node.op in RESHAPES else Buffer.of(value, tensor.dtype)
+        tensor.buffer = source.buffer if has_trait(node, Trait.RESHAPES) else Buffer.of(value, tensor.dtype)
     if node.op == "TRANSPOSE" and source.buffer and source.buffer.trained and node.output.buffer:
         trained = source.buffer.trained
         node.output.buffer.trained = (
@@ -77,7 +76,9 @@ def _replace_by(graph: Graph, node: Node, values: Sequence[Array]) -> bool:
 def _moved_params(node: Node, params: QParams, shape: Shape) -> QParams | None:
     """Per-axis parameters after a change of layout. None if their axis does not survive it."""
     declared = node.output.qparams
-    if node.op not in LAYOUT or (declared and declared.is_per_axis and declared.scales != params.scales):
+    if not has_trait(node, Trait.LAYOUT) or (
+        declared and declared.is_per_axis and declared.scales != params.scales
+    ):
         return None
     before = node.input(0).shape
     if node.op == "TRANSPOSE":

@@ -4,8 +4,8 @@ import math
 
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Shape
-from quantizer._ops.layout import RESHAPES
-from quantizer._ops.reductions import REDUCTIONS, reduced_axes
+from quantizer._ops import Trait, has_trait, operators_with
+from quantizer._ops.reductions import reduced_axes
 from quantizer._passes.editing import (
     bypass,
     integer_constant,
@@ -14,15 +14,15 @@ from quantizer._passes.editing import (
     reshape_node,
     same_encoding,
 )
-from quantizer._passes.families import ELEMENTWISE
 from quantizer._passes.shapes import KnownShapes
 
 _MAX_RANK = 4  # Every kernel handles this many dimensions.
 _MAX_CONE = 16  # Operators that a reshape is moved through at once.
+_PASSABLE = operators_with(Trait.RESHAPES | Trait.REDUCES | Trait.ELEMENTWISE) | {"SOFTMAX"}
 
 
-def _keeps_encoding(node: Node | None, ops: tuple[str, ...]) -> bool:
-    return node is not None and node.op in ops and same_encoding(node.input(0), node.output)
+def _keeps_encoding(node: Node | None, traits: Trait) -> bool:
+    return node is not None and has_trait(node, traits) and same_encoding(node.input(0), node.output)
 
 
 def merge_reshapes(graph: Graph) -> bool:
@@ -32,10 +32,10 @@ def merge_reshapes(graph: Graph) -> bool:
     """
     shapes, changed = KnownShapes(graph), False
     for node in graph.nodes:
-        if not _keeps_encoding(node, RESHAPES):
+        if not _keeps_encoding(node, Trait.RESHAPES):
             continue
         first = node.input(0).producer
-        source = first.input(0) if first and _keeps_encoding(first, RESHAPES) else node.input(0)
+        source = first.input(0) if first and _keeps_encoding(first, Trait.RESHAPES) else node.input(0)
         target = shapes.static(node.output)
         same = [t for t in (source, node.input(0)) if target is not None and shapes.static(t) == target]
         if same and bypass(graph, node, same[0]):
@@ -54,7 +54,7 @@ def merge_transposes(graph: Graph) -> bool:
     """x -> TRANSPOSE(p) -> TRANSPOSE(q) -> y    =>    x -> TRANSPOSE(p[q]) -> y,  or just x"""
 
     def order_of(node: Node | None) -> Shape | None:
-        if node is None or not _keeps_encoding(node, ("TRANSPOSE",)) or not node.input(1).is_constant:
+        if node is None or not _keeps_encoding(node, Trait.PERMUTES) or not node.input(1).is_constant:
             return None
         order = node.input(1).value
         return tuple((order % max(order.size, 1)).tolist())
@@ -81,7 +81,7 @@ def absorb_reshapes(graph: Graph) -> bool:
     """
     shapes, changed = KnownShapes(graph), False
     for node in graph.nodes:
-        if node not in graph or not _keeps_encoding(node, RESHAPES):
+        if node not in graph or not _keeps_encoding(node, Trait.RESHAPES):
             continue
         target = shapes.as_reshape_operand(node.output)
         cone = None if target is None else _cone(graph, node, target, shapes)
@@ -89,9 +89,9 @@ def absorb_reshapes(graph: Graph) -> bool:
             continue
         for member in cone:
             member.output.shape, member.output.signature = node.output.shape, node.output.signature
-            if member.op in RESHAPES:
+            if has_trait(member, Trait.RESHAPES):
                 replace_node(graph, member, reshape_node(member.input(0), member.output, target))
-            elif member.op in REDUCTIONS:
+            elif has_trait(member, Trait.REDUCES):
                 member.options["keep_dims"] = True
             else:
                 graph.rewire(member, inputs=[_without_leading_ones(t) for t in member.present_inputs])
@@ -111,14 +111,14 @@ def _cone(graph: Graph, reshape: Node, target: Shape, shapes: KnownShapes) -> li
     pending = [reshape.input(0)]
     while pending:
         tensor = pending.pop()
-        node = private_producer(graph, tensor, (*RESHAPES, *REDUCTIONS, *ELEMENTWISE, "SOFTMAX"))
+        node = private_producer(graph, tensor, _PASSABLE)
         if node is None or shapes.dimensions(tensor) != present or len(cone) == _MAX_CONE:
             return None
         cone.append(node)
-        if node.op in RESHAPES:
-            if not _keeps_encoding(node, RESHAPES):
+        if has_trait(node, Trait.RESHAPES):
+            if not _keeps_encoding(node, Trait.RESHAPES):
                 return None
-        elif node.op in REDUCTIONS:
+        elif has_trait(node, Trait.REDUCES):
             if _with_kept_axes(node, shapes) != target:
                 return None
         elif not can_move or (node.op == "SOFTMAX" and not keeps_rows):

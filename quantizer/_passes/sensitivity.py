@@ -11,40 +11,21 @@ from functools import cached_property
 from quantizer._graph import Graph, Model, Node, Tensor
 from quantizer._numerics import Array, DType, Range
 from quantizer._numerics.statistics import Observed
-from quantizer._ops.faults import row_length
-from quantizer._ops.reductions import REDUCTIONS
+from quantizer._ops import Trait, definition_of, has_trait
+from quantizer._ops.softmax import row_length
 from quantizer._passes.dequantization import constant_derived
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.families import CLAMPS, ELEMENTWISE, LAYOUT, MOVEMENT, PRODUCTS, SHAPE_READERS
 from quantizer._passes.legalization import is_square
 from quantizer._reasons import Cause, Reason
 
 _REACH = 8  # Steps from a seed, in either direction.
 _WIDEST_ANGLE = 32  # Beyond this, an int8 step is more than an eighth of a radian.
-_SUMS = ("MEAN", "SUM")
-_CHEAP = ELEMENTWISE | LAYOUT | {"BROADCAST_TO"}
 _FEWEST_STEPS = 8  # For the smallest of values that matter by their ratio: sizes and energies.
 _LOWEST_LOG_PROBABILITY = -16.0
 _RULED_OUT = 1e-9  # A probability.
-# The operators that find positions, and which of their outputs holds them.
-_INDEX_OUTPUTS = {
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN", "WHERE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), 0),
-    "TOPK_V2": 1,
-}
-# They turn positions and sizes into coordinates. Unlike a curve, none hides an error in its input.
-_DECODING = {
-    *MOVEMENT,
-    *CLAMPS,
-    *("ADD", "SUB", "MUL", "DIV", "NEG", "ABS", "FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD"),
-}
-# A louder input gives a larger result. What ends in a logarithm this way has no learned non-linearity.
-_KEEPS_LEVEL = {
-    *MOVEMENT,
-    *PRODUCTS,
-    *REDUCTIONS,
-    *("ADD", "ADD_N", "SUB", "MUL", "DIV", "NEG", "ABS", "SQUARE", "SQRT", "POW", "RELU", "AVERAGE_POOL_2D"),
-    *("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "CAST"),
-}
+_DECODING = Trait.MOVES_DATA | Trait.CLAMPS | Trait.ARITHMETIC  # Of positions and sizes into coordinates.
+# What ends in a logarithm by these alone has no learned non-linearity.
+_SIGNAL_PROCESSING = Trait.MOVES_DATA | Trait.MULTIPLIES_MATRICES | Trait.KEEPS_LEVEL
 
 
 def find_sensitive(model: Model, extremes: Mapping[Tensor, Range] | None = None) -> dict[Node, Reason]:
@@ -98,21 +79,21 @@ class _Finder:
         self._statistics: set[Tensor] = set()
         for node in graph.nodes:
             sources = self._variables(node)
-            if node.op in REDUCTIONS or (
-                node.op in _CHEAP and sources and self._statistics.issuperset(sources)
+            if has_trait(node, Trait.REDUCES) or (
+                _is_cheap(node) and sources and self._statistics.issuperset(sources)
             ):
                 self._statistics.add(node.output)
 
     def regions(self) -> Iterator[tuple[Reason, list[Node]]]:
         nodes = self._graph.nodes
-        sizes = [node.output for node in nodes if node.op in SHAPE_READERS]
+        sizes = [node.output for node in nodes if has_trait(node, Trait.READS_SHAPE)]
         yield Reason(Cause.SHAPE_ARITHMETIC), self._arithmetic_on(sizes)
         yield Reason(Cause.INDEX_ARITHMETIC), self._index_arithmetic()
         for node in nodes:
             if front_end := self._front_end(node):
                 yield Reason(Cause.FRONT_END), front_end
         for node in nodes:
-            if node.op in _SUMS and (exponential := self._exponential_before(node)):
+            if has_trait(node, Trait.SUMS) and (exponential := self._exponential_before(node)):
                 yield Reason(Cause.EXPONENTIALS), [*exponential, node, *self._application(node)]
             elif (operand := _singular_operand(node)) and operand not in self._constants:
                 if variance := self._variance(operand):
@@ -123,7 +104,7 @@ class _Finder:
             elif node.op == "CAST" and node.input(0).dtype is DType.FLOAT32 and node.output.dtype.is_integer:
                 yield Reason(Cause.BECOMES_INDEX), self._exact_chain(node.input(0))
             elif (
-                node.op in ("SIN", "COS")
+                has_trait(node, Trait.PERIODIC)
                 and self._extremes.get(node.input(0), Range(0, 0)).width > _WIDEST_ANGLE
             ):
                 yield Reason(Cause.WIDE_ANGLES), self._computation_of(node.input(0))
@@ -140,17 +121,19 @@ class _Finder:
         """square -> MEAN -> ADD(epsilon) -> SQRT -> operand. Empty if there is no such square."""
         if operand not in self._statistics:
             return []
-        steps, border = _upstream(operand, lambda node: node.op in _CHEAP and node.output in self._statistics)
-        reductions, squaring = [node for node in border if node.op in REDUCTIONS], []
+        steps, border = _upstream(operand, lambda node: _is_cheap(node) and node.output in self._statistics)
+        reductions, squaring = [node for node in border if has_trait(node, Trait.REDUCES)], []
         for reduction in reductions:
-            layout, sources = _upstream(reduction.input(0), lambda node: node.op in LAYOUT)
+            layout, sources = _upstream(reduction.input(0), lambda node: has_trait(node, Trait.LAYOUT))
             squares = [node for node in sources if is_square(node) or node.op == "SQUARED_DIFFERENCE"]
             squaring += [*layout, *squares] if squares else []
         return squaring and [*steps, *reductions, *squaring]
 
     def _exponential_before(self, reduction: Node) -> list[Node]:
         """EXP, with any change of layout or masking between it and the sum."""
-        between, border = _upstream(reduction.input(0), lambda node: node.op in (*LAYOUT, "MUL"), reach=3)
+        between, border = _upstream(
+            reduction.input(0), lambda node: has_trait(node, Trait.LAYOUT) or node.op == "MUL", reach=3
+        )
         exponentials = [node for node in border if node.op == "EXP"]
         return exponentials and [*exponentials, *between]
 
@@ -162,13 +145,15 @@ class _Finder:
         """Back to the first operator that sums, or that stretches its input. An epsilon would not save it."""
 
         def passes(node: Node) -> bool:
-            return node.op in _CHEAP | MOVEMENT and node.op != "EXP" and len(set(self._variables(node))) == 1
+            return (
+                (_is_cheap(node) or has_trait(node, Trait.MOVES_DATA))
+                and node.op != "EXP"
+                and len(set(self._variables(node))) == 1
+            )
 
         steps, border = _upstream(operand, passes, reach=4)
-        return [
-            *steps,
-            *(node for node in border if node.op in (*REDUCTIONS, *PRODUCTS, *ELEMENTWISE, "SOFTMAX")),
-        ]
+        computing = Trait.REDUCES | Trait.MULTIPLIES_MATRICES | Trait.ELEMENTWISE
+        return [*steps, *(node for node in border if has_trait(node, computing) or node.op == "SOFTMAX")]
 
     def _application(self, seed: Node) -> list[Node]:
         """From a factor, such as 1 / sigma, to where it has been multiplied into the data.
@@ -186,7 +171,7 @@ class _Finder:
             node = min(frontier, key=self._order.__getitem__)
             frontier.remove(node)
             sources = set(self._variables(node))
-            if node.op not in _CHEAP or sources.isdisjoint(factors):
+            if not _is_cheap(node) or sources.isdisjoint(factors):
                 continue
             if sources - self._statistics <= factors and node.op != "LOG":
                 factors.add(node.output)
@@ -199,14 +184,14 @@ class _Finder:
         return region
 
     def _exact_chain(self, tensor: Tensor) -> list[Node]:
-        return _upstream(tensor, lambda node: node.op in ELEMENTWISE or node.op in MOVEMENT)[0]
+        return _upstream(tensor, lambda node: has_trait(node, Trait.ELEMENTWISE | Trait.MOVES_DATA))[0]
 
     def _arithmetic_on(self, integers: list[Tensor]) -> list[Node]:
         """Integers that are cast to float: they are exact, and differ from those seen in calibration."""
         sizes, region = set(integers), []
         for node in self._graph.nodes:
             sources = [tensor for tensor in node.present_inputs if tensor not in self._constants]
-            if node.op not in SHAPE_READERS and sources and sizes.issuperset(sources):
+            if not has_trait(node, Trait.READS_SHAPE) and sources and sizes.issuperset(sources):
                 # Not FILL or GATHER of real data, which only take their shape or position from a size.
                 is_float = node.outputs and node.output.dtype is DType.FLOAT32
                 if not is_float or node.op in ("CAST", "RANGE") or self._variables(node):
@@ -218,9 +203,9 @@ class _Finder:
         """ARG_MAX -> CAST -> row and column, and on to the output if offsets are added to these."""
         indices: set[Tensor] = set()
         for node in self._graph.nodes:
-            if node.op in _INDEX_OUTPUTS:
-                indices.update(node.outputs[_INDEX_OUTPUTS[node.op] :][:1])
-            elif node.op not in SHAPE_READERS and not indices.isdisjoint(node.present_inputs):
+            if (at := definition_of(node).index_output) is not None:
+                indices.update(node.outputs[at : at + 1])
+            elif not has_trait(node, Trait.READS_SHAPE) and not indices.isdisjoint(node.present_inputs):
                 indices.update(t for t in node.outputs if t.dtype in (DType.INT32, DType.INT64))
         exact = self._arithmetic_on(list(indices))
         floats = [tensor for node in exact for tensor in node.outputs if tensor.dtype is DType.FLOAT32]
@@ -237,11 +222,11 @@ class _Finder:
         if not any(self._has_tiny_values(tensor) for tensor in sizes):
             return []
         source = next(iter(self._variables(node)), node.input(0))
-        before, border = _upstream(source, lambda each: each.op in _CHEAP | MOVEMENT)
-        if not any(each.op in PRODUCTS for each in border):
+        before, border = _upstream(source, lambda each: _is_cheap(each) or has_trait(each, Trait.MOVES_DATA))
+        if not any(has_trait(each, Trait.MULTIPLIES_MATRICES) for each in border):
             return []
         # The operators that only cut the layer's result up lose nothing.
-        arithmetic = _upstream(source, lambda each: each in before and each.op in ELEMENTWISE)[0]
+        arithmetic = _upstream(source, lambda each: each in before and has_trait(each, Trait.ELEMENTWISE))[0]
         return [*arithmetic, node, *after]
 
     def _has_tiny_values(self, tensor: Tensor, steps: int = 255) -> bool:
@@ -252,7 +237,7 @@ class _Finder:
         """The decoding steps by which these values leave the graph, without passing a layer."""
         reached: dict[Node, None] = {}
         for _ in range(2 * _REACH):
-            readers = (node for tensor in tensors for node in tensor.consumers if node.op in _DECODING)
+            readers = (node for tensor in tensors for node in tensor.consumers if has_trait(node, _DECODING))
             entered = dict.fromkeys(node for node in readers if node not in reached)
             reached |= entered
             tensors = [t for node in entered for t in node.outputs if t.dtype is DType.FLOAT32]
@@ -282,7 +267,8 @@ class _Finder:
         ops = {"SQUARE" if is_square(each) else each.op for each in region}
         # A filter bank on a spectrum that comes ready keeps its int8 weights, as long as int16 will do.
         is_wide = "SQUARE" in ops or "ABS" in ops or self._has_tiny_values(node.input(0), steps=2**15)
-        return list(region) if "RFFT2D" in ops or (is_wide and ops & PRODUCTS) else []
+        has_filters = any(has_trait(each, Trait.MULTIPLIES_MATRICES) for each in region)
+        return list(region) if "RFFT2D" in ops or (is_wide and has_filters) else []
 
     @cached_property
     def _signals(self) -> set[Tensor]:
@@ -297,13 +283,20 @@ class _Finder:
         return signals
 
 
+def _is_cheap(node: Node) -> bool:
+    return has_trait(node, Trait.ELEMENTWISE | Trait.LAYOUT) or node.op == "BROADCAST_TO"
+
+
 def _keeps_level(node: Node) -> bool:
     """A RELU behind a filter bank, whose weights are never negative, is only a safeguard."""
-    if node.op in PRODUCTS and node.options.get("fused_activation_function"):
+    if has_trait(node, Trait.MULTIPLIES_MATRICES) and node.options.get("fused_activation_function"):
         return is_plain_float(node.input(1)) and node.input(1).value.min(initial=0) >= 0
     if node.op == "RELU":
-        return not ((before := node.input(0).producer) and before.op in (*PRODUCTS, "ADD"))
-    return node.op in _KEEPS_LEVEL or node.op.startswith("CUSTOM")
+        return not (
+            (before := node.input(0).producer)
+            and (has_trait(before, Trait.MULTIPLIES_MATRICES) or before.op == "ADD")
+        )
+    return has_trait(node, _SIGNAL_PROCESSING) or node.op.startswith("CUSTOM")
 
 
 def _exponents(node: Node) -> Array | None:
@@ -327,15 +320,15 @@ def _singular_operand(node: Node) -> Tensor | None:
     """The input at whose zero the result is infinite."""
     if node.op == "POW" and is_plain_float(node.input(1)) and (node.input(1).value < 0).any():
         return node.input(0)
-    position = {"DIV": 1, "RSQRT": 0, "LOG": 0}.get(node.op)
+    position = definition_of(node).pole
     return None if position is None or node.output.dtype is not DType.FLOAT32 else node.input(position)
 
 
 def _loop_control(loop: Node) -> list[Node]:
     """A float counter whose step rounds to zero would never reach its limit."""
     condition, body = loop.body("cond_subgraph_index"), loop.body("body_subgraph_index")
-    region = [node for node in condition.nodes if node.op not in PRODUCTS]
+    region = [node for node in condition.nodes if not has_trait(node, Trait.MULTIPLIES_MATRICES)]
     for tested, updated in zip(condition.inputs, body.outputs, strict=True):
         if tested.dtype is DType.FLOAT32 and any(node.op != "SHAPE" for node in tested.consumers):
-            region += _upstream(updated, lambda node: node.op in _CHEAP)[0]
+            region += _upstream(updated, _is_cheap)[0]
     return region

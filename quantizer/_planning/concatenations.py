@@ -5,13 +5,12 @@ from collections.abc import Container
 from quantizer._graph import Model, Node, Tensor, entry_points
 from quantizer._notices import Notice
 from quantizer._numerics import DType
-from quantizer._passes.families import MOVEMENT
+from quantizer._ops import Trait, has_trait
 from quantizer._planning.plan import Plan
 from quantizer._reasons import Cause, Reason
 
 # A part with fewer steps than this is lost, which is worth an operator above int8, or just coarse.
 _LOST, _COARSE = 4, 16
-_SPLITS = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "GATHER", "GATHER_ND")
 
 
 def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) -> dict[Node, Reason]:
@@ -31,7 +30,8 @@ def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) 
         readers = [reader for tensor in tensors for reader in tensor.consumers]
         # If only int8 arithmetic reads the whole, the one scale would just come a step later.
         stays_apart = not returned.isdisjoint(tensors) or any(
-            reader.op in _SPLITS or reader not in plan.types or reader in staying_float for reader in readers
+            has_trait(reader, Trait.TAKES_PARTS) or reader not in plan.types or reader in staying_float
+            for reader in readers
         )
         if not stays_apart:
             continue
@@ -75,7 +75,7 @@ def with_movers(start: Node, plan: Plan) -> list[Node]:
     pending: list[Tensor] = list(start.outputs)
     while pending:
         for reader in pending.pop().consumers:
-            if reader.op in MOVEMENT and reader in plan.types and reader not in region:
+            if has_trait(reader, Trait.MOVES_DATA) and reader in plan.types and reader not in region:
                 region[reader] = None
                 pending += reader.outputs
     return list(region)

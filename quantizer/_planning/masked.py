@@ -12,12 +12,10 @@ import numpy as np
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import DType, Range
 from quantizer._numerics.statistics import MASK_MAGNITUDE
-from quantizer._ops import definition_of
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.families import MOVEMENT
 from quantizer._planning.plan import Plan
 
-MAXIMA = ("MAX_POOL_2D", "REDUCE_MAX", "MAXIMUM", "ARG_MAX")
 _ZERO, _ONE = Range(0.0, 0.0), Range(1.0, 1.0)
 
 
@@ -131,8 +129,8 @@ class MaskedTensors:
             was_masked = any(t.is_constant or self._seen[t].mask_sign for t in held)
             if len(signs) == 1 and len(spans) == len(terms) and (seen.mask_sign or not was_masked):
                 return Masked(signs.pop(), Range(*np.sum(spans, axis=0).tolist()))
-        elif node.op in MOVEMENT and node.op not in ("REDUCE_MIN", "TOPK_V2"):
+        elif has_trait(node, Trait.MOVES_DATA) and node.op not in ("REDUCE_MIN", "TOPK_V2"):
             signs = {self.tensors[tensor].sign for tensor in held}
-            if len(signs) == 1 and (seen.mask_sign or node.op not in MAXIMA):
+            if len(signs) == 1 and (seen.mask_sign or not has_trait(node, Trait.TAKES_LARGEST)):
                 return Masked(signs.pop(), self.union(node))
         return None

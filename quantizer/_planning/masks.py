@@ -13,8 +13,9 @@ from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._graph.check import callees_first
 from quantizer._numerics import Array, DType, Range
 from quantizer._numerics.statistics import MASK_MAGNITUDE, Observed
+from quantizer._ops import Trait, has_trait
 from quantizer._ops.control import call_passages
-from quantizer._planning.masked import MAXIMA, MaskedTensors, Switch, scaled
+from quantizer._planning.masked import MaskedTensors, Switch, scaled
 from quantizer._planning.plan import Plan
 
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
@@ -64,7 +65,7 @@ class _MaskCutter:
 
     def _limit_of(self, tensor: Tensor) -> float | None:
         """None unless every reader ignores the masked values."""
-        limits = [self._limits.get(use) for use in tensor.uses if use.node.op != "SHAPE"]
+        limits = [self._limits.get(use) for use in tensor.uses if not has_trait(use.node, Trait.READS_SHAPE)]
         # A loop's body hands such an input back unchanged.
         is_result = tensor in self._graph.outputs and not (self._is_body and tensor.producer is None)
         if not limits or None in limits or is_result:
@@ -175,7 +176,7 @@ class _MaskCutter:
 
 def _margin(node: Node) -> float | None:
     """How far below every other value this operator ignores one. None if it never does."""
-    if node.op in MAXIMA:
+    if has_trait(node, Trait.TAKES_LARGEST):
         return 1.0 if node.op == "ARG_MAX" else 0.0
     beta = 1.0 if node.op == "LOG_SOFTMAX" else node.options.get("beta", 0.0)
     if node.op not in ("SOFTMAX", "LOG_SOFTMAX") or beta <= 0:

@@ -9,7 +9,6 @@ import numpy as np
 from quantizer._graph import Buffer, Graph, Model, Node, ScaleTensors, Tensor, Use
 from quantizer._numerics import DType, QParams, Shape
 from quantizer._ops import definition_of
-from quantizer._ops.faults import kernel_fault
 from quantizer._planning.plan import Choice, Plan
 from quantizer._planning.safe_forms import apply_safe_form
 
@@ -30,7 +29,7 @@ def _faulty_type(node: Node) -> DType | None:
     """For a node that came to us quantized, in a form that some kernel gets wrong."""
     source = node.optional_input(0)
     has_scales = source and source.is_quantized and node.outputs and node.output.is_quantized
-    return source.dtype if source and has_scales and kernel_fault(node, source.dtype) else None
+    return source.dtype if source and has_scales and definition_of(node).fault(node, source.dtype) else None
 
 
 class _Editor:

@@ -2,8 +2,8 @@
 
 from quantizer._graph import Node, Tensor, Use
 from quantizer._numerics import DType
+from quantizer._ops import Trait, has_trait
 from quantizer._ops.control import ACCESSES, Passage
-from quantizer._passes.families import SHAPE_READERS
 from quantizer._planning.plan import Plan
 from quantizer._planning.support import were_seen
 from quantizer._reasons import Cause, Reason
@@ -37,7 +37,7 @@ class Ends:
     def follow_input(self, node: Node) -> None:
         """SHAPE takes any type, so it should never be the cause of a conversion."""
         source = node.input(0)
-        others = [self._read_as(use) for use in source.uses if use.node.op not in SHAPE_READERS]
+        others = [self._read_as(use) for use in source.uses if not has_trait(use.node, Trait.READS_SHAPE)]
         dtype = self._written_as(source) or next(filter(None, others), None)
         if dtype:
             self._plan.types[node] = dtype
@@ -50,7 +50,12 @@ class Ends:
         # For a call only the bodies count: the caller converts once, and they would on every turn.
         arrivals = [tensor for tensor in passage.arrivals if node.op in ACCESSES or tensor.producer is None]
         departures = passage.departures[0 if node.op in ACCESSES else len(passage.reads) :]
-        readers = (self._read_as(use) for t in arrivals for use in t.uses if use.node.op not in SHAPE_READERS)
+        readers = (
+            self._read_as(use)
+            for t in arrivals
+            for use in t.uses
+            if not has_trait(use.node, Trait.READS_SHAPE)
+        )
         return set(filter(None, [*readers, *map(self._written_as, departures)]))
 
     def _read_as(self, use: Use) -> DType | None:
@@ -61,4 +66,4 @@ class Ends:
 
 
 def _is_tested(tensor: Tensor) -> bool:
-    return any(node.op not in SHAPE_READERS for node in tensor.consumers)
+    return any(not has_trait(node, Trait.READS_SHAPE) for node in tensor.consumers)

@@ -6,11 +6,10 @@ from quantizer._graph.check import callees_first
 from quantizer._graph.interface import entry_graphs
 from quantizer._notices import Notice
 from quantizer._numerics import DType
-from quantizer._ops import definition_of
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._ops.control import ACCESSES, CALLS, call_passages, variable_passages
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._ops.reductions import reduced_count
-from quantizer._passes.families import SHAPE_READERS
 from quantizer._passes.sensitivity import find_sensitive, misfit_of_fixed_range
 from quantizer._passes.shapes import KnownShapes
 from quantizer._planning.concatenations import find_uneven_joins, with_movers
@@ -69,7 +68,7 @@ def choose_precision(model: Model, plan: Plan) -> None:
         for passage in call_passages(node):
             ends.decide(passage)
     for node in nodes:
-        if node.op in SHAPE_READERS and node in plan.types and node not in requests:
+        if has_trait(node, Trait.READS_SHAPE) and node in plan.types and node not in requests:
             ends.follow_input(node)
     if plan.settings.scheme.needs_data:
         _settle_reasons(model, plan)
@@ -132,7 +131,7 @@ def _converts(dtype: DType, plan: Plan) -> bool:
 def _raise_precision(plan: Plan, sensitive: dict[Node, Reason]) -> None:
     widest, left_narrow = plan.settings.widest, []
     for node, reason in sensitive.items():
-        if node.op in SHAPE_READERS:
+        if has_trait(node, Trait.READS_SHAPE):
             continue
         types = precisions_for(node, plan)
         # A layer with weights keeps them small in int16.
@@ -186,7 +185,8 @@ def _warn_of_narrow_sizes(model: Model, plan: Plan, sensitive: dict[Node, Reason
 
 def _outruns_its_table(node: Node, plan: Plan) -> bool:
     """These kernels draw 256 straight segments over the positive inputs, and the first starts at the pole."""
-    span = plan.range_of(node.input(0)) if node.op in ("LOG", "RSQRT") else None
+    is_steep = has_trait(node, Trait.INTERPOLATES_IN_INT16) and definition_of(node).pole is not None
+    span = plan.range_of(node.input(0)) if is_steep else None
     return span is not None and span.low < span.high / 256
 
 

@@ -16,9 +16,8 @@ import numpy as np
 from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._numerics import DType, QParams, Range
 from quantizer._numerics.qparams import FILL_MAGNITUDE
-from quantizer._ops import Constraint, definition_of
+from quantizer._ops import Constraint, Trait, definition_of
 from quantizer._ops.control import Passage
-from quantizer._ops.joins import EXTREMES
 from quantizer._planning.plan import Choice, Plan, dequantized_from, float_outputs, quantized_to
 from quantizer._planning.support import fixed_params, terms_of
 from quantizer._reasons import Cause
@@ -178,7 +177,7 @@ class _BackwardWalk:
         for source in _sources(node):
             # Clipping early is harmless where values are only moved or compared. It is not where they
             # are averaged, nor for a table of which calibration saw only some rows.
-            if definition.mixes_values or (source.is_constant and node.op not in EXTREMES):
+            if definition.mixes_values or (source.is_constant and not definition.has(Trait.BINARY)):
                 tie.span = tie.span.union(self._plan.range_of(source))
             self._claim(source, tie)
 

@@ -11,8 +11,8 @@ from quantizer._graph import Graph, Model, Node, Tensor
 from quantizer._graph.interface import entry_graphs
 from quantizer._notices import Notice
 from quantizer._numerics import Array, DType
+from quantizer._ops import Trait, has_trait
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.families import MOVEMENT
 from quantizer._planning.plan import Plan, Settings
 from quantizer._planning.support import refusal
 from quantizer._reasons import Cause, Reason
@@ -69,7 +69,7 @@ class _Prefix:
         for node in graph.nodes:
             sources, results = _variables(node), [t for t in node.outputs if t in plan.observed]
             gains = _gains(node)
-            if gains is not None or node.op in MOVEMENT:
+            if gains is not None or has_trait(node, Trait.MOVES_DATA):
                 if not sources or not all(tensor in self._coarsest for tensor in sources):
                     continue
                 before = max(map(self._coarsest.__getitem__, sources))

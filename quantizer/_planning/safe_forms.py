@@ -7,10 +7,9 @@ import math
 
 from quantizer._graph import Graph, Mark, Node, Tensor
 from quantizer._numerics import DType, QParams, Range, Shape
-from quantizer._ops import OPERATORS
-from quantizer._ops.faults import WIDEST_FINE_SOFTMAX, kernel_fault, row_length
+from quantizer._ops import OPERATORS, definition_of
 from quantizer._ops.reductions import reduced_count
-from quantizer._ops.softmax import FINE_PROBABILITIES
+from quantizer._ops.softmax import FINE_PROBABILITIES, WIDEST_FINE_SOFTMAX, row_length
 from quantizer._passes.editing import integer_constant
 from quantizer._targets import Target, violation_of
 
@@ -25,7 +24,7 @@ def has_safe_form(node: Node, dtype: DType, target: Target) -> bool:
         return False
     if node.op == "SOFTMAX":
         return not WIDEST_FINE_SOFTMAX < row_length(node) < math.inf
-    return node.op == "LOG_SOFTMAX" and not kernel_fault(node, dtype)
+    return node.op == "LOG_SOFTMAX" and not definition_of(node).fault(node, dtype)
 
 
 def apply_safe_form(graph: Graph, node: Node, dtype: DType, target: Target) -> None:
@@ -46,7 +45,7 @@ def apply_safe_form(graph: Graph, node: Node, dtype: DType, target: Target) -> N
             graph.add(step, before=node)
         node.op, node.options, node.extras, node.version = last.op, last.options, last.extras, None
         graph.rewire(node, inputs=last.inputs)
-    elif is_kept and kernel_fault(node, dtype):
+    elif is_kept and definition_of(node).fault(node, dtype):
         node.marks.add(Mark.OTHER_KERNEL)
 
 
@@ -57,7 +56,7 @@ def _steps(node: Node, dtype: DType, target: Target) -> list[Node]:
         is_right = dtype is DType.INT16 and not target.kernels.like_litert
         return [] if is_right else _sum_as_mean(node)
     is_fixed = node.output.params == OPERATORS[node.op].fixed_params(dtype)
-    if node.output.dtype is not dtype or (is_fixed and not kernel_fault(node, dtype)):
+    if node.output.dtype is not dtype or (is_fixed and not definition_of(node).fault(node, dtype)):
         return []
     return _softmax_with_fine_result(node) if node.op == "SOFTMAX" else _log_softmax_by_subtraction(node)
 

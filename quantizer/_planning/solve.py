@@ -3,8 +3,8 @@
 from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._graph.interface import entry_graphs
 from quantizer._numerics import DType, QParams, Range
-from quantizer._ops import Constraint
-from quantizer._ops.arithmetic import COMPARISONS, is_comparable
+from quantizer._ops import Constraint, Trait, has_trait
+from quantizer._ops.arithmetic import is_comparable
 from quantizer._planning.plan import (
     Choice,
     Plan,
@@ -64,7 +64,7 @@ def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
     if definition.constraint is Constraint.TIED:
         return
     positions = definition.data_positions(node)
-    if node.op in COMPARISONS:
+    if has_trait(node, Trait.COMPARES):
         plan.reads.update(dict.fromkeys((Use(node, 0), Use(node, 1)), _compared_as(node, plan)))
         return
     for position in positions:

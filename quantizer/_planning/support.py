@@ -6,11 +6,9 @@ from dataclasses import replace
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType, QParams
-from quantizer._ops import Constraint, Operator, definition_of
-from quantizer._ops.arithmetic import COMPARISONS, is_comparable
-from quantizer._ops.faults import kernel_fault
+from quantizer._ops import Constraint, Operator, Trait, definition_of, has_trait
+from quantizer._ops.arithmetic import is_comparable
 from quantizer._ops.integer import fused_activation
-from quantizer._passes.families import CLAMPS
 from quantizer._passes.sensitivity import misfit_of_fixed_range
 from quantizer._planning.plan import Plan, common_params
 from quantizer._planning.safe_forms import has_safe_form
@@ -35,7 +33,7 @@ def _obstacle(node: Node, plan: Plan) -> Reason | None:
         return _unsupported(misfit)
     if not were_seen((*node.present_inputs, *node.outputs), plan):
         return Reason(Cause.UNREACHED)
-    if node.op in COMPARISONS and not is_comparable(common_params(node, plan)):
+    if has_trait(node, Trait.COMPARES) and not is_comparable(common_params(node, plan)):
         return _unsupported("its int8 kernel is wrong for values this large or this small")
     return None
 
@@ -116,7 +114,7 @@ def _unavoidable_fault(node: Node, dtype: DType, target: Target) -> str | None:
         return f"{target.kernels.runtime} computes it wrongly in uint8"
     if not target.kernels.like_litert or target.is_accelerator or has_safe_form(node, dtype, target):
         return None
-    return kernel_fault(node, dtype)
+    return definition_of(node).fault(node, dtype)
 
 
 def rules_for(node: Node, plan: Plan) -> Rules:
@@ -132,7 +130,7 @@ def terms_of(node: Node, plan: Plan) -> Operator:
     definition = _definition(node, plan)
     if definition.constraint is not Constraint.FREE or not rules_for(node, plan).same_scale:
         return definition
-    is_clamp = node.op in CLAMPS  # Clipping its input to the range of its output changes nothing.
+    is_clamp = has_trait(node, Trait.CLAMPS)  # Clipping its input to the range of its output changes nothing.
     return replace(
         definition,
         constraint=Constraint.TIED,
@@ -152,7 +150,7 @@ def _escapes_fixed_range(node: Node, plan: Plan) -> bool:
 
 def fixed_params(node: Node, plan: Plan) -> QParams | None:
     dtype = plan.types[node]
-    if node.op in ("FLOOR", "CEIL"):  # ONE gives whole numbers a whole scale.
+    if has_trait(node, Trait.GIVES_WHOLE_NUMBERS):  # ONE gives whole numbers a whole scale.
         span = plan.range_of(node.output)
         return QParams.covering(span, dtype, min_scale=math.ceil(QParams.covering(span, dtype).scale))
     if _escapes_fixed_range(node, plan):

@@ -10,24 +10,16 @@ import numpy as np
 
 from quantizer._graph import Mark, Model, Node, Tensor
 from quantizer._numerics import DType, QParams
-from quantizer._ops import Constraint, Operator, Weights, definition_of
-from quantizer._ops.arithmetic import COMPARISONS, is_comparable
+from quantizer._ops import Constraint, Operator, Trait, Weights, definition_of, has_trait
+from quantizer._ops.arithmetic import is_comparable
 from quantizer._ops.control import Passage, call_passages, variable_passages
 from quantizer._ops.conversions import CODE_TYPES, CONVERSIONS
-from quantizer._ops.faults import kernel_fault
 from quantizer._ops.integer import fused_activation
 from quantizer._ops.softmax import has_fine_result
 from quantizer._planning.weights import BIAS_TYPES
 from quantizer._targets import load_target
 
 _TOLERANCE = 1e-5  # Relative, between scales that different tools derive in float32.
-_IGNORES_SCALES = ("NEG", "FLOOR_DIV", "FLOOR_MOD")
-# We never quantize these. Other tools do.
-_BROKEN_KERNELS = {
-    "DIV": "LiteRT's 8-bit kernel can be wrong by half of the range",
-    "ELU": "LiteRT's reference kernels have no integer ELU",
-}
-_HYBRIDS = ("BATCH_MATMUL", "EMBEDDING_LOOKUP", "GATHER")  # They also take quantized constants among floats.
 
 
 class Violation(NamedTuple):
@@ -68,9 +60,9 @@ def _check_node(node: Node, is_circle: bool) -> Iterator[str]:
             yield from _check_operator(node, definition, is_circle)
         if not is_circle and Mark.OTHER_KERNEL not in node.marks:
             yield from _check_kernel(node, definition)
-    elif not is_circle and node.op in _BROKEN_KERNELS and node.output.is_quantized:
-        yield _BROKEN_KERNELS[node.op]
-    elif not is_circle and node.op in _IGNORES_SCALES and node.output.is_quantized:
+    elif not is_circle and definition.broken_kernel and node.output.is_quantized:
+        yield definition.broken_kernel
+    elif not is_circle and definition.has(Trait.IGNORES_SCALES) and node.output.is_quantized:
         params = {tensor.qparams for tensor in (*node.present_inputs, node.output)}
         if node.op != "NEG" or len(params) > 1 or any(node.output.params.zero_points):
             yield "its integer kernel ignores the scales"
@@ -109,7 +101,7 @@ def _check_kernel(node: Node, definition: Operator) -> Iterator[str]:
     source = next((node.input(position) for position in definition.data_positions(node)), None)
     if source is None or not source.is_quantized:
         return
-    if fault := kernel_fault(node, source.dtype):
+    if fault := definition.fault(node, source.dtype):
         yield fault
     bias = node.optional_input(definition.weights.bias_position) if definition.weights else None
     has_narrow_bias = source.dtype is DType.INT16 and bias is not None and bias.dtype is DType.INT32
@@ -126,7 +118,8 @@ def _check_operator(node: Node, definition: Operator, is_circle: bool) -> Iterat
     if not any(tensor.is_quantized for tensor in operands):
         yield from _check_hybrid(node)
         return
-    if all(tensor.is_constant for tensor in operands if tensor.is_quantized) and definition.name in _HYBRIDS:
+    only_constants = all(tensor.is_constant for tensor in operands if tensor.is_quantized)
+    if only_constants and definition.has(Trait.TAKES_QUANTIZED_CONSTANT):
         yield from _check_hybrid(node)
         return
     if len({tensor.dtype for tensor in operands}) > 1:
@@ -160,7 +153,7 @@ def _check_operator(node: Node, definition: Operator, is_circle: bool) -> Iterat
         )
         if allowed and not any(_same(node.output.params, each) for each in allowed):
             yield f"its output ({node.output.qparams}) must have the fixed parameters ({allowed[-1]})"
-    elif node.op in COMPARISONS:
+    elif has_trait(node, Trait.COMPARES):
         if dtype.bits == 8 and not is_comparable(
             max((tensor.params for tensor in sources), key=lambda params: params.scale)
         ):

@@ -6,15 +6,13 @@ from typing import NamedTuple
 from quantizer._errors import ModelError
 from quantizer._graph import Model, Node, Tensor, Use
 from quantizer._numerics import DType, QParams
-from quantizer._ops import definition_of
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._ops.integer import fused_activation
 from quantizer._passes.editing import is_plain_float
 from quantizer._planning.plan import Plan, WeightFormat
 from quantizer._planning.requests import scheme_in_recipe
 from quantizer._planning.schemes import SCHEMES, Scheme, integer_scheme
 from quantizer._planning.support import rules_for
-
-_RECURRENT = ("LSTM", "RNN")
 
 
 class Constant(NamedTuple):
@@ -77,18 +75,12 @@ def _has_integer_kernel(node: Node, weights: DType, plan: Plan) -> bool:
 
 def float_constants(node: Node) -> list[Constant]:
     """Those that could be stored in fewer bits while the node computes in float."""
-    definition, is_recurrent = definition_of(node), node.op.endswith(_RECURRENT)
-    if not (definition.kernel or is_recurrent) or node.options.get("weights_format"):
+    definition = definition_of(node)
+    if not (definition.kernel or definition.matrix_axes) or node.options.get("weights_format"):
         return []
-    axes: dict[int, int] = {}
+    axes = definition.matrix_axes(node) if definition.matrix_axes else {}
     if definition.weights:
         axes = {definition.weights.position: definition.weights.channel_axis}
-    elif node.op == "BATCH_MATMUL":  # Rows of the left matrix, and columns of the right one.
-        axes = {0: -1 if node.options.get("adj_x") else -2, 1: -2 if node.options.get("adj_y") else -1}
-    elif node.op in ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"):
-        axes = {definition.data_positions(node)[0]: node.options.get("axis", 0)}
-    elif is_recurrent:
-        axes = dict.fromkeys(range(1, len(node.inputs)), 0)
     return [
         Constant(Use(node, at), axes[at] % len(t.shape) if at in axes and len(t.shape) > 1 else None)
         for at, t in enumerate(node.inputs)
@@ -101,7 +93,7 @@ def block_refusal(node: Node, plan: Plan) -> str | None:
     size, target = plan.weights[node].block_size, plan.settings.target
     if not (target.kernels.hybrid and rules_for(node, plan).hybrid):
         return f"{target.name} has no kernels for blocks"
-    if node.op not in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") or len(node.input(1).shape) != 2:
+    if not has_trait(node, Trait.TAKES_BLOCKS) or len(node.input(1).shape) != 2:
         return "only FULLY_CONNECTED and EMBEDDING_LOOKUP have kernels for blocks"
     if size % 32 or node.input(1).shape[1] % size:
         return f"its rows of {node.input(1).shape[1]} are not made of such blocks, in multiples of 32"
@@ -129,6 +121,6 @@ def is_read_quantized(weights: Constant, params: QParams, plan: Plan) -> bool:
 
 def _takes_hybrid_weights(node: Node) -> bool:
     definition = definition_of(node)
-    if not (definition.weights or node.op == "BATCH_MATMUL") or fused_activation(node) is None:
+    if not definition.has(Trait.MULTIPLIES_MATRICES) or fused_activation(node) is None:
         return False
     return node.output.dtype is node.input(definition.data_positions(node)[0]).dtype is DType.FLOAT32

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantizer._graph import Model, Node, Tensor, Use
 from quantizer._numerics import Array, DType, QParams, round_half_away
-from quantizer._ops import Weights, definition_of
+from quantizer._ops import Trait, Weights, definition_of, has_trait
 from quantizer._planning.measuring import extents, finite, searched_scales
 from quantizer._planning.plan import Choice, Plan
 from quantizer._planning.requests import Refusals
@@ -162,10 +162,8 @@ class WeightPlanner:
             scales = np.clip(scales, *_FLOAT16_RANGE).astype(np.float16)
         params = QParams.of(dtype, np.maximum(scales.astype(np.float64), 1e-30), axis=axis)
         # Nothing sums the errors of a table's row, and a batch of matrices has no single channel.
-        is_summed = bool(definition_of(node).weights) or (
-            node.op == "BATCH_MATMUL" and len(tensor.shape) == 2
-        )
-        is_balanced = is_summed and params.axis == axis
+        has_channels = bool(definition_of(node).weights) or len(tensor.shape) == 2
+        is_balanced = has_trait(node, Trait.MULTIPLIES_MATRICES) and has_channels and params.axis == axis
         return replace(params, block=block, is_narrow=dtype is DType.INT8, is_balanced=is_balanced)
 
     def _params_beside_bias(self, node: Node, roles: Weights, source: QParams, offsets: Array) -> QParams:

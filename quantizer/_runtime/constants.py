@@ -7,15 +7,14 @@ import numpy as np
 
 from quantizer._graph import Mark, Node, Tensor
 from quantizer._numerics import Array, DType
-from quantizer._ops import definition_of
-from quantizer._passes.families import LAYOUT
+from quantizer._ops import Trait, definition_of, has_trait
 
 _ARITHMETIC = {"SUB": np.subtract, "MUL": np.multiply}
 
 
 def expands_constant(node: Node | None) -> bool:
     """Goes by the marks. Such a node never runs on its own: the operator that reads it takes it in."""
-    if node is None or not (node.marks or node.op in LAYOUT) or not node.output.dtype.has_numpy:
+    if node is None or not (node.marks or has_trait(node, Trait.LAYOUT)) or not node.output.dtype.has_numpy:
         return False
     return all(is_static(tensor) and not tensor.scale_tensors for tensor in node.present_inputs)
 
@@ -35,7 +34,7 @@ def static_value(tensor: Tensor) -> Array:
         return node.input(0).params.dequantize(values[0])
     kernel = definition_of(node).kernel
     return np.asarray(
-        kernel(node)(*values) if kernel and node.op in LAYOUT else values[0], tensor.dtype.numpy
+        kernel(node)(*values) if kernel and has_trait(node, Trait.LAYOUT) else values[0], tensor.dtype.numpy
     )
 
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from quantizer._graph import Model, Node, Tensor
 from quantizer._interpreter.floats import is_activation
 from quantizer._numerics import DType
-from quantizer._ops import definition_of
-from quantizer._passes.families import MOVEMENT
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._planning import Plan, precisions_for
 from quantizer._planning.precision import computes_in_float
 from quantizer._tuning.effects import Effects
@@ -21,8 +20,6 @@ _Change = dict[Node, DType]
 
 # Against the same work in 8 bits. Float also makes the weights four times as large.
 _PRICES = {8: 0.0, 16: 1.0, 32: 3.0}
-# That kernel places its samples with 10 bits, which moves an image more than 8-bit values blur it.
-_NO_BETTER = {("RESIZE_BILINEAR", DType.INT16)}
 _PRODUCTS_PER_VALUE = 16  # That take as long as reading and writing one value.
 
 
@@ -72,7 +69,11 @@ class _Climb:
     def __init__(self, model: Model, plan: Plan, effects: Effects) -> None:
         self._plan, self._effects = plan, effects
         self.options = {
-            node: [dtype for dtype in precisions_for(node, plan) if (node.op, dtype) not in _NO_BETTER]
+            node: [
+                dtype
+                for dtype in precisions_for(node, plan)
+                if dtype is not DType.INT16 or not has_trait(node, Trait.NO_BETTER_IN_INT16)
+            ]
             for node in model.nodes()
             if node in plan.types and computes_in_float(node) and not plan.is_pinned(node)
         }
@@ -132,7 +133,7 @@ class _Climb:
             yield tensor.producer
         for reader in tensor.consumers:
             yield reader
-            if reader.op in MOVEMENT:
+            if has_trait(reader, Trait.MOVES_DATA):
                 for output in filter(is_activation, reader.outputs):
                     yield from self._around(output)
 

@@ -13,24 +13,15 @@ from quantizer._algorithms.analysis.visibility import gate_of
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._interpreter.floats import Values, is_activation, step_of, variables
 from quantizer._numerics import Array
-from quantizer._ops import definition_of
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._ops.integer import fused_activation
 from quantizer._ops.reductions import reduced_axes
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.families import SHAPE_READERS
 from quantizer._runtime.constants import expands_constant
 
 PADDING, FIXED = 0, 1  # Zeros suit any factor.
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
-_KEEP_PLACE = ("RELU", "RELU6", "LEAKY_RELU", "PRELU", "ABS", "NEG")
-_MEET = ("ADD", "SUB", "MAXIMUM", "MINIMUM")
-_SPATIAL = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
-_REDUCE = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
-_MOVE = (
-    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "PAD", "MIRROR_PAD", "CONCATENATION", "PACK"),
-    *("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"),
-)
 
 
 class Channels:
@@ -66,7 +57,8 @@ class Channels:
             self._absorb(node, is_homogeneous)
         elif not (is_homogeneous and self._pass_on(node)):
             self._fix(*node.present_inputs)
-        if node.outputs and (node.op == "RELU6" or (activation and activation.bounds.high < np.inf)):
+        is_capped = has_trait(node, Trait.HOMOGENEOUS) and definition_of(node).bounds.high < np.inf
+        if node.outputs and (is_capped or (activation and activation.bounds.high < np.inf)):
             self.capped.add(node.output)
 
     def _absorb(self, node: Node, is_homogeneous: bool) -> None:
@@ -87,19 +79,21 @@ class Channels:
 
     def _pass_on(self, node: Node) -> bool:
         data = [tensor for tensor in variables(node) if is_activation(tensor)]
-        if node.op in SHAPE_READERS or not any(tensor in self.numbers for tensor in data):
+        if has_trait(node, Trait.READS_SHAPE) or not any(tensor in self.numbers for tensor in data):
             return True
-        if node.op in _MOVE:
+        commutes = has_trait(node, Trait.HOMOGENEOUS)
+        combines = has_trait(node, Trait.SPATIAL | Trait.REDUCES | Trait.BINARY)
+        if commutes and not combines and has_trait(node, Trait.MOVES_DATA):
             return self._move(node, data)
-        if node.op in _KEEP_PLACE and data == [node.input(0)]:
+        if commutes and not combines and data == [node.input(0)]:
             numbers = self._of(data[0])
-        elif node.op in _SPATIAL:
+        elif commutes and has_trait(node, Trait.SPATIAL):
             numbers = self._merged(self._of(data[0]), (1, 2))
-        elif node.op in _REDUCE and node.input(1).is_constant:
+        elif commutes and has_trait(node, Trait.REDUCES) and node.input(1).is_constant:
             axes = reduced_axes(node.input(1).value, self._values[data[0]].ndim)
             numbers = self._merged(self._of(data[0]), axes)
             numbers = numbers if node.options.get("keep_dims") else numbers.squeeze(axes)
-        elif node.op in _MEET and set(node.inputs) == set(data):
+        elif commutes and has_trait(node, Trait.BINARY) and set(node.inputs) == set(data):
             numbers = self._join(self._of(node.input(0)), self._of(node.input(1)))
         elif node.op in ("ADD", "SUB") and any(map(is_plain_float, node.present_inputs)):
             numbers = self._of(data[0])

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantizer._algorithms.analysis.visibility import LOGISTIC_REACH
 from quantizer._evaluation.errors import Energy
 from quantizer._evaluation.heads import Head, heads_of
 from quantizer._evaluation.sums import Slice
 from quantizer._graph import EntryPoint, Node, Tensor
 from quantizer._interpreter.floats import is_activation
 from quantizer._numerics import Array
+from quantizer._ops.curves import LOGISTIC_REACH
 
 _SOFTMAX_REACH = 5.0  # Scores this far below the weakest winner do not count.
 

@@ -1,30 +1,17 @@
-"""The values of a tensor that its readers can tell apart. Codes beyond them are wasted."""
+"""The values of a tensor that its readers can tell apart. Quantized values beyond them are wasted."""
 
 import math
 
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Array
 from quantizer._numerics.qparams import Range
+from quantizer._ops import Trait, definition_of, has_trait
+from quantizer._ops.curves import LOGISTIC_REACH
+from quantizer._ops.definition import EVERYTHING
 from quantizer._ops.integer import fused_activation
-from quantizer._ops.layout import RESHAPES
 from quantizer._passes.editing import is_plain_float
-from quantizer._passes.families import LAYOUT
 
 Bounds = tuple[Array | float, Array | float]  # Numbers, or one for each channel.
-
-LOGISTIC_REACH = math.log(2**9)  # From here on, an 8-bit LOGISTIC gives its first or last code.
-EVERYTHING = Range(-math.inf, math.inf)
-_FLAT_OUTSIDE = {
-    "HARD_SWISH": Range(-3, math.inf),
-    "GELU": Range(-4, math.inf),
-    "ELU": Range(-7, math.inf),
-    "RELU": Range(0, math.inf),
-    "RELU6": Range(0, 6),
-    "RELU_0_TO_1": Range(0, 1),
-    "RELU_N1_TO_1": Range(-1, 1),
-    "LOGISTIC": Range(-LOGISTIC_REACH, LOGISTIC_REACH),
-    "TANH": Range(-LOGISTIC_REACH / 2, LOGISTIC_REACH / 2),
-}
 
 
 def visible_bounds(graph: Graph, tensor: Tensor) -> Bounds:
@@ -50,13 +37,13 @@ def softmax_behind(graph: Graph, tensor: Tensor) -> Node | None:
 
 
 def keeps_channels(node: Node) -> bool:
-    return node.op in RESHAPES and node.input(0).shape[-1:] == node.output.shape[-1:]
+    return has_trait(node, Trait.RESHAPES) and node.input(0).shape[-1:] == node.output.shape[-1:]
 
 
 def _flat_outside(graph: Graph, node: Node) -> Range:
-    if node.op in LAYOUT and graph.consumer_count(node.output) == 1 and node.output.consumers:
+    if has_trait(node, Trait.LAYOUT) and graph.consumer_count(node.output) == 1 and node.output.consumers:
         return _flat_outside(graph, node.output.consumers[0])
-    return _FLAT_OUTSIDE.get(node.op, EVERYTHING)
+    return definition_of(node).flat_outside
 
 
 def gate_of(product: Node, tensor: Tensor) -> list[Node]:

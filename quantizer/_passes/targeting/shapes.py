@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 from quantizer._graph import Buffer, Graph, Model, Node, Tensor, entry_points
 from quantizer._numerics import Shape
+from quantizer._ops import Trait, has_trait
 from quantizer._passes.dequantization import is_pure
 from quantizer._passes.driver import finish_edit
-from quantizer._passes.families import SHAPE_READERS
 from quantizer._targets import Target
 
 # Runs a model, and gives the shapes of the tensors that it saw.
@@ -35,7 +35,7 @@ def sized_while_running(graph: Graph) -> list[Node]:
         open_at = {at for at, t in enumerate(node.inputs) if t and not t.is_constant and t not in known}
         if node.op in _SIZED_BY_DATA or open_at.intersection(_SIZES_AT.get(node.op, ())):
             culprits.append(node)
-        elif node.op in SHAPE_READERS or (not open_at and is_pure(node)):
+        elif has_trait(node, Trait.READS_SHAPE) or (not open_at and is_pure(node)):
             known.update(node.outputs)
     return culprits
 

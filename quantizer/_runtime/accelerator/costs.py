@@ -13,9 +13,7 @@ import numpy as np
 
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Shape
-from quantizer._ops import definition_of
-from quantizer._ops.layout import RESHAPES
-from quantizer._passes.families import CLAMPS, ELEMENTWISE, UNARY
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._runtime.accelerator.folding import PADS, Folding
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.partition import Region
@@ -74,7 +72,7 @@ class CostModel:
             }
             freed = sum(self.size(t) for t in touched if last_use[t] is node and t not in region.outputs)
             written = sum(map(self.size, node.outputs))
-            is_in_place = node.op in ELEMENTWISE or node.op in RESHAPES
+            is_in_place = has_trait(node, Trait.ELEMENTWISE | Trait.RESHAPES)
             peak = max(peak, alive + (max(written - freed, 0) if is_in_place else written))
             alive += written - freed
         return peak
@@ -94,7 +92,11 @@ class CostModel:
         array = self._array_cycles(node, results)
         steps = self._steps(node, results, uses_array=array > 0)
         for reader in node.output.consumers:
-            if reader.op in UNARY and reader.op not in CLAMPS and folding.is_free(reader):
+            if (
+                has_trait(reader, Trait.UNARY)
+                and not has_trait(reader, Trait.CLAMPS)
+                and folding.is_free(reader)
+            ):
                 steps = max(steps, self._steps(reader, results, uses_array=False))
         moving = self._moving_cycles(node, folding)
         cycles, bound = self._slowest(array, steps, self._fetching_cycles(node), moving / pieces)

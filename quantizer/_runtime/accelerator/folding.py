@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from quantizer._graph import Graph, Node, Tensor
-from quantizer._ops.layout import RESHAPES
-from quantizer._passes.families import CLAMPS, UNARY
+from quantizer._ops import Trait, has_trait
 from quantizer._targets import operands as of
 
 PADS = ("PAD", "PADV2")
@@ -21,26 +20,32 @@ class Folding:
         if node not in self._own:
             return False
         source, readers = of.source_of(node), node.output.consumers
-        if node.op in RESHAPES:
+        if has_trait(node, Trait.RESHAPES):
             return self._stays_inside(node.output) or source.producer in self._own
         if node.op in _PARTS:  # Its readers skip what lies between its rows, which a RESHAPE cannot.
-            is_reshaped = any(each.op in RESHAPES for part in node.outputs for each in part.consumers)
+            is_reshaped = any(
+                has_trait(each, Trait.RESHAPES) for part in node.outputs for each in part.consumers
+            )
             return all(map(self._stays_inside, node.outputs)) and not is_reshaped
         if node.op == "PAD":
             is_spatial = of.as_nhwc(source)[::3] == of.as_nhwc(node.output)[::3]
             is_convolved = all(reader.op in _CONVOLUTIONS for reader in readers)
             return self._stays_inside(node.output) and is_spatial and is_convolved
-        if node.op in (*CLAMPS, "QUANTIZE"):
+        if has_trait(node, Trait.CLAMPS) or node.op == "QUANTIZE":
             return self.is_redirectable(source)
-        if node.op in UNARY and (producer := source.producer):
-            has_activation = producer.options.get("fused_activation_function") or producer.op in UNARY
+        if has_trait(node, Trait.UNARY) and (producer := source.producer):
+            has_activation = producer.options.get("fused_activation_function") or has_trait(
+                producer, Trait.UNARY
+            )
             return self._is_private(source) and not has_activation
         return False
 
     def is_redirectable(self, tensor: Tensor) -> bool:
         """Whether its producer can write it straight into a larger tensor, or in another scale."""
         producer = tensor.producer
-        return bool(producer and self._is_private(tensor) and producer.op not in (*RESHAPES, *_PARTS))
+        if producer is None or has_trait(producer, Trait.RESHAPES) or producer.op in _PARTS:
+            return False
+        return self._is_private(tensor)
 
     def comes_from_outside(self, tensor: Tensor) -> bool:
         return tensor.producer not in self._own

@@ -16,8 +16,8 @@ import numpy as np
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Shape
+from quantizer._ops import Trait, has_trait
 from quantizer._ops.reductions import reduced_axes
-from quantizer._passes.families import LAYOUT
 from quantizer._runtime.constants import is_static, static_value
 from quantizer._runtime.schedule.group import Group
 from quantizer._runtime.schedule.moves import Matrices, element_numbers, plan_copies
@@ -207,7 +207,7 @@ class _Fuser:
         while (
             self._enabled
             and (node := self._producers.get(tensor))
-            and node.op in LAYOUT
+            and has_trait(node, Trait.LAYOUT)
             and self._sole_reader(tensor)
         ):
             if self._groups[node].head is not node:
@@ -277,9 +277,9 @@ class _Fuser:
     def _write_matrices(self, group: Group, node: Node) -> None:
         """The result is written straight to behind its transposes, if its rows stay whole there."""
         chain: list[Node] = []
-        while (
-            reader := self._sole_reader(chain[-1].output if chain else node.output)
-        ) and reader.op in LAYOUT:
+        while (reader := self._sole_reader(chain[-1].output if chain else node.output)) and has_trait(
+            reader, Trait.LAYOUT
+        ):
             chain.append(reader)
         shape = self._shapes[node.output]
         for skipped in (chain, []):

@@ -5,13 +5,10 @@ from enum import Enum, auto
 
 from quantizer._graph import Node
 from quantizer._numerics import DType
-from quantizer._ops import UnsupportedError, definition_of
-from quantizer._ops.arithmetic import COMPARISONS
+from quantizer._ops import Trait, UnsupportedError, definition_of, has_trait, operators_with
 from quantizer._ops.conversions import CODE_TYPES
 from quantizer._ops.integer import fused_activation
-from quantizer._ops.layout import RESHAPES
 from quantizer._ops.softmax import has_fine_result
-from quantizer._passes.families import BINARY, MOVEMENT, UNARY
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.reference import blamed_on, numpy_kernel
 
@@ -31,19 +28,17 @@ class Kind(Enum):
 
 _CONVERSIONS = {"QUANTIZE", "DEQUANTIZE", "CAST"}
 _ON_ANY_TYPE = {"SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM"}
-_ON_CODES = UNARY | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PRELU"}
-_ON_FLOATS = (UNARY | BINARY | {"PRELU", *COMPARISONS}) - {
-    "SIN",
-    "COS",
-    "LOG",
-    "SIGN",
-    "POW",
-    "FLOOR_DIV",
-    "FLOOR_MOD",
+_ON_CODES = operators_with(Trait.UNARY) | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PRELU"}
+# Unlike the tables that serve quantized values, each of these has a function in `codegen.kernels.floats`.
+_ON_FLOATS = operators_with(Trait.COMPARES) | {
+    *("ABS", "CEIL", "ELU", "EXP", "FLOOR", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOGISTIC", "NEG", "ROUND"),
+    *("RSQRT", "SQRT", "SQUARE", "TANH", "ADD", "SUB", "MUL", "DIV", "PRELU", "SQUARED_DIFFERENCE"),
+    *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"),
 }
+_MOVES = operators_with(Trait.MOVES_DATA) - {"TOPK_V2", "ONE_HOT", "DYNAMIC_UPDATE_SLICE"}
 KINDS = {
-    **dict.fromkeys(MOVEMENT - {"TOPK_V2", "ONE_HOT", "DYNAMIC_UPDATE_SLICE"}, Kind.MOVEMENT),
-    **dict.fromkeys(RESHAPES, Kind.RESHAPE),
+    **dict.fromkeys(_MOVES, Kind.MOVEMENT),
+    **dict.fromkeys(operators_with(Trait.RESHAPES), Kind.RESHAPE),
     **dict.fromkeys(_CONVERSIONS | _ON_ANY_TYPE | _ON_CODES | _ON_FLOATS, Kind.ELEMENTWISE),
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), Kind.REDUCTION),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"), Kind.LAYER),
@@ -96,7 +91,8 @@ def _check(node: Node, kind: Kind) -> None:
     _require(all(dtype.bits >= 8 and dtype.numpy.kind in "biuf" for dtype in types), no_kernel)
     _require(fused_activation(node) is not None, "its fused activation is not a clamp")
     if kind is Kind.ELEMENTWISE:
-        count = 3 if node.op.startswith("SELECT") else 1 if node.op in UNARY | _CONVERSIONS else 2
+        is_unary = has_trait(node, Trait.UNARY) or node.op in _CONVERSIONS
+        count = 3 if node.op.startswith("SELECT") else 1 if is_unary else 2
         _require(len(node.inputs) == count and len(node.outputs) == 1, "it has the wrong number of operands")
         _require(_has_elementwise_kernel(node, types), no_kernel)
         return
@@ -142,7 +138,7 @@ def _has_elementwise_kernel(node: Node, types: set[DType]) -> bool:
     if node.op in _CONVERSIONS:
         codes = [tensor for tensor in (source, target) if tensor.dtype is not DType.FLOAT32]
         return all(tensor.dtype in CODE_TYPES and not tensor.params.is_per_axis for tensor in codes)
-    if node.op in COMPARISONS:
+    if has_trait(node, Trait.COMPARES):
         return source.dtype is node.input(1).dtype is DType.FLOAT32 and target.dtype is DType.BOOL
     if types == {DType.FLOAT32}:
         return node.op in _ON_FLOATS

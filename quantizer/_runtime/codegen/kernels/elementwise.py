@@ -10,9 +10,9 @@ import numpy as np
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array, DType
 from quantizer._numerics.fixed_point import Multiplier
+from quantizer._ops import Trait, has_trait
 from quantizer._ops.arithmetic import CommonScale, identity_multiplier, product_multiplier
 from quantizer._ops.integer import output_bounds
-from quantizer._passes.families import UNARY
 from quantizer._runtime.codegen.ir import F32, I32, I64, Emitter, Value
 from quantizer._runtime.codegen.kernels import floats
 from quantizer._runtime.codegen.kernels.rescale import Rescale, centred, to_codes
@@ -56,7 +56,7 @@ def _as_table(emit: Emitter, node: Node, earlier: dict[Tensor, Step]) -> Step | 
     varying = [tensor for tensor in node.present_inputs if not is_scalar_constant(emit, tensor)]
     if kind_of(node) is not Kind.ELEMENTWISE or not node.output.is_quantized:
         return None
-    if node.op in UNARY:  # These have no other form, in any width.
+    if has_trait(node, Trait.UNARY):  # These have no other form, in any width.
         varying = node.present_inputs
     elif not all(tensor.is_quantized and tensor.dtype.bits == 8 for tensor in (*varying, node.output)):
         return None
