@@ -126,7 +126,7 @@ def in_child(words, log):
     last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
     if usage.ru_utime + usage.ru_stime > MAX_SECONDS or usage.ru_maxrss > 1000 * MAX_MEGABYTES:
         return f"fault: slow or large ({last_line[:80]})"
-    if not status:
+    if os.waitstatus_to_exitcode(status) in (0, 3):  # A damaged model may well be judged ruined.
         return "done"
     if os.waitstatus_to_exitcode(status) != 1 or "unexpected" in last_line or "native code" in last_line:
         return f"fault: {last_line[:120]}"

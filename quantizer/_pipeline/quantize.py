@@ -72,6 +72,7 @@ def quantize(
     open_reference = partial(reference_runner, original)
     gauge = aim.gauge(open_reference, [spooled(inputs.eval)]) if inputs.eval else None
 
+    keep = max(KEPT_SAMPLES[effort], KEPT_SAMPLES["default"] * aim.is_set)
     calibration = calibration_for(
         module,
         inputs.calib,
@@ -80,7 +81,7 @@ def quantize(
         ranges_by_tensor=choices.ranges,
         needs_ranges=needs_ranges,
         workers=request.workers,
-        keep=max(KEPT_SAMPLES[effort], KEPT_SAMPLES["default"] * aim.is_set),
+        keep=keep,
     )
     plan = Plan(settings, calibration.observed, choices=choices)
     cut_masks(module, plan)
@@ -92,7 +93,7 @@ def quantize(
     tuning = tuner.run(gauge, is_replayable=bool(request.save_recipe))
 
     if calibration.samples:
-        saw_more = any(each.summary.lacks_samples(KEPT_SAMPLES[effort]) for each in saved)
+        saw_more = len(calibration.samples) >= keep or any(each.summary.lacks_samples(keep) for each in saved)
         verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges, saw_more=saw_more)
     else:
         verdict = verdict_without_data(tuning, check, original)

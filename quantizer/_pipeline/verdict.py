@@ -36,7 +36,7 @@ class Verdict:
 
 
 def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool, saw_more: bool) -> Verdict:
-    """With `saw_more`, the ranges rest on further samples, which the statistics do not hold."""
+    """With `saw_more`, the ranges rest on further samples, which were not kept."""
     parts, found, plan = check.parts, tuning.judgements, tuning.file.plan
     file, samples = tuning.unseen or (None, [])
     figures = judge(check.open_reference(), file.runner(), samples, parts.warm_up) if file else []
@@ -90,6 +90,8 @@ def _too_few(check: Check, figures: list[Judgement]) -> list[str]:
     count = sum(map(_rows, parts.samples))
     if count < FEWEST_SAMPLES:
         return [f"{counted(count, 'different sample')} cannot tell what other inputs need. {_MORE_SAMPLES}"]
-    if not parts.is_ample and (losses := ruins(each for each in figures if each.losses[0].is_ruin)):
+    if not (parts.is_ample or parts.unusual) and (
+        losses := ruins(each for each in figures if each.losses[0].is_ruin)
+    ):
         return [f"with the ranges of the other samples, {'; '.join(losses)}. {_MORE_SAMPLES}"]
     return []

@@ -4,7 +4,7 @@ import pytest
 import quantizer
 from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, Parsed, outputs_of, sqnr, worst_sqnr
 from tests.support.net import RELU, SAME, Net
-from tests.support.planning import built
+from tests.support.planning import built, quantize_fast
 
 
 def fake(net, x, low, high, bits=8, narrow=False):

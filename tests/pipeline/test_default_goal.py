@@ -53,7 +53,7 @@ def test_a_ruined_output_is_repaired_with_few_operators():
 )
 def test_where_it_cannot_be_the_error_holds_the_file_and_names_the_flags(limits):
     net, model = cancelling()
-    with pytest.raises(quantizer.AccuracyError, match="'lost' .* The cause") as error:
+    with pytest.raises(quantizer.AccuracyError, match=r"'lost' .* The cause") as error:
         quantizer.quantize(model, net.samples(60), **limits)
     assert worst_sqnr(model, error.value.result.to_bytes(), net.samples(seed=4)) < 5
     assert remedy_in(error).keys() == limits.keys()
@@ -114,22 +114,16 @@ def test_too_few_samples_are_said_to_be_so(effort):
 
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
-def test_the_figure_allows_for_what_the_ranges_will_clip(effort):
-    """Loudness varies widely, so new samples often pass all that were seen."""
+def test_the_figure_comes_from_samples_that_set_no_range(effort):
+    """Each sample is loud in an input of its own, which the others' ranges would clip."""
     net = Net()
-    model = net.build(net.dense(net.op("TANH", net.dense(net.input(1, 4), 4, scale=0.01)), 40, scale=100))
-    gaps = []
-    for seed in range(8):
-        loudness = np.random.default_rng(seed).lognormal(0, 0.7, 316)
-        samples = [
-            [np.float32(x * gain)] for (x,), gain in zip(net.samples(316, seed), loudness, strict=True)
-        ]
-        result = best_result(model, samples[:16], effort=effort, ranges="minmax")
-        truth = worst_sqnr(model, result.to_bytes(), samples[16:], (XNNPACK,))
-        on_its_own = worst_sqnr(model, result.to_bytes(), samples[:16], (XNNPACK,))
-        gaps.append((result.report.outputs[0].sqnr_db - truth, on_its_own - truth))
-    ours, naive = np.mean(gaps, 0)
-    assert naive > 5 and abs(ours) < naive - 2
+    model = net.build(net.concat(*(net.op("NEG", net.dense(net.input(1, 64), 64)) for _ in range(15))))
+    samples = [
+        [x * (4 if at == loud else 1) for at, x in enumerate(row)] for loud, row in enumerate(net.samples(15))
+    ]
+    result = best_result(model, samples, effort=effort)
+    assert result.report.is_conclusive
+    assert result.report.outputs[0].sqnr_db < 15 < 30 < worst_sqnr(model, result.to_bytes(), samples)
 
 
 @pytest.mark.parametrize("seed", range(3))
