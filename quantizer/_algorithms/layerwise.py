@@ -2,25 +2,27 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from quantizer._algorithms.algorithm import Applied
-from quantizer._algorithms.analysis.moments import gather_moments
-from quantizer._algorithms.candidate import Candidate, set_constant
+from quantizer._algorithms.analysis.moments import Moments, Pairs, gather_moments
+from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
-from quantizer._graph import Graph, Node, Tensor, Use
-from quantizer._graph.interface import entry_graphs
-from quantizer._interpreter.floats import variables
+from quantizer._graph import Buffer, Graph, Node, Tensor, Use
 from quantizer._interpreter.lockstep import Runs, interpret
+from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, QParams
 from quantizer._ops import definition_of
-from quantizer._ops.matmul_views import MatmulView
+from quantizer._ops.matmul_views import BlockView, MatmulView
 from quantizer._passes.editing import is_plain_float
+from quantizer._runtime.constants import is_static
 
 NOT_FINITE = "its inputs hold values that are not finite"
-_MOST_FEATURES = 4608  # A layer's Hessian grows with the square of this.
+# The size of one Hessian, and of all those of shared weights, which are held at once. Beyond that only
+# blocks along the diagonal are kept, and each block of features makes up for its own errors.
+_MOST_PRODUCTS, _MOST_SHARED_PRODUCTS, _LARGEST_BLOCK = 4608**2, 2**27, 1024
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class Layer:
 
     graph: Graph
     node: Node
-    weights: Tensor  # Those of the float model.
+    position: int  # Of its weights.
     source: Tensor
+    bias: Use | None  # None if it has no place for one that we could set.
     exact: Runs
     quantized: Runs
     helper: Executor  # A second thread.
@@ -65,61 +68,157 @@ class Fit:
             ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper,
             np.errstate(all="ignore"),
         ):
-            fitter = _Fitter(fitted, self, context, helper)
-            interpret(fitted.model, context.samples, fitter.plan, fitter.visit)
-        return Applied(fitted, fitter.skipped)
+            return Applied(fitted, _Fitter(fitted, self, context, helper).run())
+
+
+@dataclass(eq=False)
+class _Matrix:
+    """Weights as the file stores them: once, for all their uses. They are one problem."""
+
+    values: Array
+    params: QParams
+    uses: list[Use] = field(default_factory=list)
+    refusal: str = ""  # Why they stay as they are.
+    measured: tuple[MatmulView, Moments] | None = None  # Summed over the uses so far.
+    unmeasured: int = 0
+    rounded: Buffer | None = None
+    tensors: dict[Tensor, Tensor] = field(default_factory=dict)  # Those that hold `rounded`, by the old ones.
 
 
 class _Fitter:
     def __init__(self, candidate: Candidate, fit: Fit, context: Context, helper: Executor) -> None:
         self._candidate, self._fit, self._context, self._helper = candidate, fit, context, helper
-        self.plan, self._private = candidate.solved(), candidate.private_constants()
-        self.skipped: dict[Node, str] = {}
+        self._plan, self._skipped = candidate.solved(), dict[Node, str]()
+        self._uses = {node: use for node in candidate.model.nodes() if (use := self._weights_use(node))}
+        self._matrices: dict[Node, _Matrix] = {}
+        stored: dict[object, _Matrix] = {}
+        for use, (params, _) in self._plan.reads.items():
+            if is_plain_float(tensor := use.node.input(use.position)):
+                matrix = stored.setdefault(
+                    (tensor.buffer, tensor.shape, params), _Matrix(tensor.value, params)
+                )
+                matrix.uses.append(use)
+                matrix.unmeasured += 1
+                if self._uses.get(use.node) != use:
+                    matrix.refusal = f"it shares its weights with {use.node.op}"
+                    continue
+                self._matrices[use.node] = matrix
+                if not params.dtype.is_integer:
+                    matrix.refusal = f"its weights are {params.dtype}"
+        self._shared = {each for each in self._matrices.values() if len(each.uses) > 1 and not each.refusal}
 
-    def visit(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> None:
-        roles = definition_of(node).weights
-        if not roles or (use := Use(node, roles.position)) not in self.plan.reads:
-            return
-        old, params = node.input(use.position), self.plan.reads[use].params
-        if graph not in entry_graphs(self._candidate.model):
-            self.skipped[node] = "it is in a body"
-            return
-        if not is_plain_float(old) or len(variables(node)) != 1:
-            self.skipped[node] = "its weights are not a plain constant"
-            return
-        layer = Layer(graph, node, old, variables(node)[0], exact, quantized, self._helper)
-        weights, is_own = old.value, old in self._private and params.dtype.is_integer
-        if self._fit.weights and is_own and (problem := self._solved(layer, params)):
-            weights, params = problem.view.weights(problem.matrices).astype(np.float32), problem.params
-        weights = params.dequantize(params.quantize(weights))
-        if self._fit.biases and (reason := self._fit.biases(layer, weights)) and not self._fit.weights:
-            self.skipped[node] = reason
-        if is_own:
-            set_constant(graph, node, use.position, weights)
-            self._candidate.plan.weight_params[node] = params
-            del self.plan.reads[use]  # The interpreter need not round them again.
+    def run(self) -> dict[Node, str]:
+        """Gives the skipped layers. Shared weights take a pass of their own, since all their uses count."""
+        model, samples = self._candidate.model, self._context.samples
+        self._skipped |= dict.fromkeys(self._matrices, "no sample reaches it")
+        if self._shared and self._fit.weights:
+            interpret(model, samples, None, self._measure_shared)
+        interpret(model, samples, self._plan, self._fit_layer)
+        return self._skipped
 
-    def _solved(self, layer: Layer, params: QParams) -> Problem | None:
-        def pair_in(run: int) -> tuple[Array, Array]:
-            return layer.exact.read(layer.node, layer.source, run), layer.quantized.read(
-                layer.node, layer.source, run
-            )
+    def _weights_use(self, node: Node) -> Use | None:
+        """For a layer whose weights get rounded."""
+        definition = definition_of(node)
+        if not definition.as_matmul:
+            return None
+        positions = [definition.weights.position] if definition.weights else definition.data_positions(node)
+        uses = [Use(node, at) for at in positions if definition.weights or is_static(node.input(at))]
+        if not uses or uses[-1] not in self._plan.reads:
+            return None
+        if is_plain_float(node.input(uses[-1].position)) and not is_static(_source(uses[-1])):
+            return uses[-1]
+        self._skipped[node] = "it does not multiply an activation by plain constant weights"
+        return None
 
+    def _layer(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> Layer:
+        use = self._uses[node]
+        bias = _bias_use(graph, use) if self._fit.biases else None
+        return Layer(graph, node, use.position, _source(use), bias, exact, quantized, self._helper)
+
+    def _measure_shared(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> None:
+        """The layers in front are not fitted yet, so only the rounding of the layer's own input counts."""
+        if self._matrices.get(node) in self._shared:
+            layer = self._layer(graph, node, exact, exact)
+            read = self._plan.reads.get(Use(node, node.inputs.index(layer.source)))
+
+            def pair_in(run: int) -> tuple[Array, Array]:
+                values = exact.read(node, layer.source, run)
+                return values, rounded(values, read.params) if read else values
+
+            self._measure(layer, pair_in, min(_MOST_PRODUCTS, _MOST_SHARED_PRODUCTS // len(self._shared)))
+
+    def _measure(self, layer: Layer, pair_in: Pairs, most_products: int) -> None:
+        matrix, as_matmul = self._matrices[layer.node], definition_of(layer.node).as_matmul
+        assert as_matmul
         shapes = [frame[layer.source].shape for frame in layer.exact.frames]
-        if not (as_matmul := definition_of(layer.node).as_matmul):
-            return None
         view = as_matmul(layer.node, shapes[0])
-        matrices = view.matrices(layer.weights.value)
-        moments = (
-            None
-            if matrices.shape[1] > _MOST_FEATURES
-            else gather_moments(view, shapes, pair_in, self._helper)
-        )
-        if moments is None or not np.isfinite(moments.inputs.sum() + moments.errors.sum()):
-            return None
-        problem = Problem(
-            view, matrices, params, moments.damped(self._context.caution.damping), moments.errors
-        )
-        for step in self._fit.weights:
-            problem = step(problem)
-        return problem
+        if (features := view.matrices(matrix.values).shape[1]) ** 2 > most_products:
+            view = BlockView(view, features, min(max(most_products // features, 1), _LARGEST_BLOCK))
+        matrices = view.matrices(matrix.values)
+        if (moments := gather_moments(view, matrices, shapes, pair_in, self._helper)) is None:
+            return
+        moments = moments.about_zero(is_mean_corrected=layer.bias is not None)
+        if not np.isfinite(moments.inputs.sum() + moments.errors.sum()):
+            matrix.refusal = NOT_FINITE
+        elif matrix.measured and not np.array_equal(matrices, matrix.measured[0].matrices(matrix.values)):
+            matrix.refusal = "another layer reads its weights in another order"
+        else:
+            matrix.measured = view, matrix.measured[1] + moments if matrix.measured else moments
+            matrix.unmeasured -= 1
+
+    def _fit_layer(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> None:
+        if (matrix := self._matrices.get(node)) is None:
+            return
+        layer = self._layer(graph, node, exact, quantized)
+
+        def pair_in(run: int) -> tuple[Array, Array]:
+            return exact.read(node, layer.source, run), quantized.read(node, layer.source, run)
+
+        if self._fit.weights and not (matrix.refusal or matrix in self._shared):
+            self._measure(layer, pair_in, _MOST_PRODUCTS)
+        if self._fit.weights and matrix.unmeasured and not matrix.refusal:
+            matrix.refusal = "no sample gives values to it, or to a layer that shares its weights"
+        weights = self._rounded(matrix, node.input(layer.position))
+        bias_refusal = self._fit.biases(layer, weights.value) if self._fit.biases else None
+        if reason := matrix.refusal if self._fit.weights else bias_refusal:
+            self._skipped[node] = reason
+        else:
+            del self._skipped[node]
+        if not matrix.refusal and (self._fit.weights or len(matrix.uses) == 1):
+            graph.set_input(node, layer.position, weights)
+            self._candidate.plan.weight_params[node] = matrix.params
+            del self._plan.reads[self._uses[node]]  # The interpreter need not round them again.
+
+    def _rounded(self, matrix: _Matrix, old: Tensor) -> Tensor:
+        """The first use of a matrix solves its problem, and the others get the same buffer."""
+        if matrix.rounded is None:
+            weights = matrix.values
+            if matrix.measured and not matrix.refusal:
+                (view, moments), matrix.measured = matrix.measured, None
+                hessian = moments.damped(self._context.caution.damping)
+                problem = Problem(view, view.matrices(weights), matrix.params, hessian, moments.errors)
+                for step in self._fit.weights:
+                    problem = step(problem)
+                weights, matrix.params = view.weights(problem.matrices).astype(np.float32), problem.params
+            matrix.rounded = Buffer.of(matrix.params.dequantize(matrix.params.quantize(weights)), old.dtype)
+        name = old.name if set(old.uses) <= set(matrix.uses) else f"{old.name}/fitted"
+        return matrix.tensors.setdefault(old, Tensor(name, old.dtype, old.shape, buffer=matrix.rounded))
+
+
+def _source(weights: Use) -> Tensor:
+    node = weights.node
+    return next(node.input(at) for at in definition_of(node).data_positions(node) if at != weights.position)
+
+
+def _bias_use(graph: Graph, weights: Use) -> Use | None:
+    """Where a bias for each channel is or can be. A product without one may have it in the ADD behind it."""
+    node, shape = weights.node, weights.node.input(weights.position).shape
+    if roles := definition_of(node).weights:
+        bias = node.optional_input(roles.bias_position)
+        return Use(node, roles.bias_position) if bias is None or is_plain_float(bias) else None
+    if weights.position == 1 and len(shape) == 2 and graph.consumer_count(node.output) == 1:
+        for reader, at in node.output.uses:
+            bias = reader.input(1 - at) if reader.op == "ADD" else None
+            if bias and is_plain_float(bias) and bias.shape == node.output.dimensions[-1:]:
+                return Use(reader, 1 - at)
+    return None

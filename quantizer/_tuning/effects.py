@@ -64,7 +64,7 @@ def _weight_error(node: Node, plan: Plan) -> Step | None:
     if not (roles and read and is_plain_float(node.input(roles.position)) and len(variables(node)) == 1):
         return None
     weights = node.input(roles.position).value
-    return products_of(node, roles, read.params.dequantize(read.params.quantize(weights)) - weights)
+    return products_of(node, roles.position, read.params.dequantize(read.params.quantize(weights)) - weights)
 
 
 class _Noise:

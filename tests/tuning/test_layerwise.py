@@ -20,6 +20,13 @@ def transposed(net, x):
     )
 
 
+def transposed_to_a_computed_shape(net, x):
+    net.graph.tensors[x.index].shapeSignature = [-1, *x.shape[1:]]
+    shape = net.op("MUL", net.op("SHAPE", x, dtype="int32", outType=2), [1, 2, 2, 1])
+    options = {"padding": SAME, "strideW": 2, "strideH": 2}
+    return net.op("TRANSPOSE_CONV", shape, net.random(8, 3, 3, 8), x, shape=(1, 12, 12, 8), **options)
+
+
 LAYERS = {
     "convolution": lambda net, x: net.conv(x, 6, strideH=2),
     "dilated": lambda net, x: net.conv(x, 6, padding=VALID, dilationWFactor=2),
@@ -46,7 +53,11 @@ def errors(model, samples, new, fit, settings=None):
     return outputs_of(model, new)[0], outputs_of(content, new)[0], Parsed(content)
 
 
-@pytest.mark.parametrize("layer", [*LAYERS.values(), transposed], ids=[*LAYERS, "transposed"])
+@pytest.mark.parametrize(
+    "layer",
+    [*LAYERS.values(), transposed, transposed_to_a_computed_shape],
+    ids=[*LAYERS, "transposed", "computed shape"],
+)
 def test_a_corrected_bias_removes_each_channels_mean_error(layer):
     net = Net()
     output = layer(net, net.input(1, 6, 6, 8))

@@ -49,6 +49,14 @@ class Moments:
             self.errors + other.errors + column * error_shift,
         )
 
+    def about_zero(self, *, is_mean_corrected: bool) -> "Moments":
+        """Ready to add to another layer's. Where no bias takes away the mean error, the weights must."""
+        inputs, errors = self.inputs, self.errors
+        if not is_mean_corrected:
+            column = self.mean_patch.swapaxes(1, 2) * self.count
+            inputs, errors = inputs + column * self.mean_patch, errors + column * self.mean_error
+        return Moments(self.count, 0 * self.mean_patch, 0 * self.mean_error, inputs, errors)
+
     def damped(self, damping: float) -> Array:
         """The fewer the patches for each feature, the less their correlations are to be believed."""
         features = self.inputs.shape[1]
@@ -63,10 +71,9 @@ class Moments:
 
 
 def gather_moments(
-    layer: MatmulView, shapes: Sequence[Shape], pairs: Pairs, helper: Executor
+    layer: MatmulView, matrices: Array, shapes: Sequence[Shape], pairs: Pairs, helper: Executor
 ) -> Moments | None:
     """Over patches drawn from every sample. None if the input is always empty."""
-    matrices = layer.matrices(layer.node.input(1).value)
     groups, features, _ = matrices.shape
     available = [layer.positions(shape) for shape in shapes]
     if not any(available):
