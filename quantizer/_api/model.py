@@ -13,8 +13,8 @@ from quantizer._pipeline.loading import ModelFile
 class Model:
     """A TFLite or Circle model. Get one from `load`."""
 
-    def __init__(self, file: ModelFile) -> None:
-        self._file = file
+    def __init__(self, source: "ModelSource | ModelFile") -> None:
+        self._file = source if isinstance(source, ModelFile) else open_model(source)
 
     def to_bytes(self) -> bytes:
         """In the format that it was loaded from."""
@@ -33,7 +33,7 @@ ModelSource = StrPath | bytes | bytearray | memoryview | Model | from_tensorflow
 
 def load(model: ModelSource) -> Model:
     """Read a model from a path or from the bytes of a .tflite or .circle file, or convert TensorFlow's."""
-    return model if isinstance(model, Model) else Model(open_model(model))
+    return model if isinstance(model, Model) else Model(model)
 
 
 def open_model(model: ModelSource) -> ModelFile:

@@ -22,6 +22,10 @@ _KL_OF_CONFIDENCES = 0.2
 VALUES_DB, _SLICE_DB = 3.0, 6.0
 _WEAK_DB = 15.0  # A slice is worth a repair below this SQNR, if that is also this far below the whole.
 
+_KL_WORTH_A_REPAIR = 0.1  # About two points of top-1.
+# A repair that stopped where the ruin ends would leave a poor file. This much more leaves a good one.
+_GOOD_DB = 17.0
+
 _FAINT_DB = 20.0  # A slice this far below the rest is in other units.
 _LINEAR = operators_with(Trait.MULTIPLIES_MATRICES) | {"ADD", "SUB", "MUL"}
 
@@ -32,6 +36,7 @@ class Loss:
     text: str
     part: Slice | None = None
     slack_db: float = 0.0  # By how much the margin may be missed before the output is ruined.
+    good_db: float = _GOOD_DB  # The margin that a repair must reach.
 
     @property
     def is_ruin(self) -> bool:
@@ -77,7 +82,7 @@ class _Choices:
     def __init__(self) -> None:
         self._count, self._agreed, self._kl = 0, 0, 0.0
 
-    def _result(self, kind: str, limit: float) -> Finding:
+    def _result(self, kind: str, limit: float, *, is_choice: bool = True) -> Finding:
         kl, agreement = (
             self._kl / max(self._count, 1),
             100 * self._agreed / self._count if self._count else 100,
@@ -85,7 +90,9 @@ class _Choices:
         text = (
             f"makes the float model's choice {agreement:.0f}% of the time, with a KL divergence of {kl:.2f}"
         )
-        return Finding(kind, [Loss(decibels(limit, kl), text)], round(agreement, 2), round(kl, 5))
+        slack = max(decibels(limit, _KL_WORTH_A_REPAIR), 0) if is_choice else 0
+        loss = Loss(decibels(limit, kl) - slack, text, slack_db=slack, good_db=_GOOD_DB - slack)
+        return Finding(kind, [loss], round(agreement, 2), round(kl, 5))
 
     def _add_rows(self, wanted: Array, got: Array) -> None:
         self._count += wanted[..., 0].size
@@ -174,7 +181,7 @@ class Confidences(_Choices):
                 self._count, self._agreed = self._count + 1, self._agreed + 1
 
     def finding(self, sums: TensorSums) -> Finding | None:
-        return self._result("confidences", _KL_OF_CONFIDENCES) if self._fits else None
+        return self._result("confidences", _KL_OF_CONFIDENCES, is_choice=False) if self._fits else None
 
 
 class Values:

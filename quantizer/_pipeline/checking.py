@@ -11,8 +11,6 @@ from quantizer._evaluation.tasks import VALUES_DB, Loss
 from quantizer._text import shorten
 from quantizer._tuning.holdout import Split
 
-# A repair that stopped where the ruin ends would leave a poor file. This much more leaves a good one.
-_REPAIRED_DB = 17.0
 _KEPT_DB = 10.0
 
 
@@ -36,12 +34,12 @@ class Check:
         """Each group is judged alone, since the louder one would hide the other."""
         reference, unusual = self.open_reference(), self.parts.unusual
         typical = judge(reference, runner, self.parts.typical(self.samples), self.warm_up)
-        typical = list(map(_of_background, typical)) if unusual else typical
+        typical = list(map(as_background, typical)) if unusual else typical
         return typical + [_of_unusual(each, len(unusual)) for each in judge(reference, runner, unusual)]
 
 
-def _of_background(judgement: Judgement) -> Judgement:
-    """Beside rare events, the output for silence barely varies. It is enough that its value is kept."""
+def as_background(judgement: Judgement) -> Judgement:
+    """For silence, or for noise, the output barely varies. It is enough that its value is kept."""
     errors = judgement.errors
     if errors.kl is not None or judgement.losses[0].margin_db >= 0 or errors.sqnr_db < _KEPT_DB:
         return judgement
@@ -67,4 +65,7 @@ def ruins(judgements: Iterable[Judgement]) -> list[str]:
 def repair_margin(judgements: Iterable[Judgement], before: Iterable[Judgement]) -> float:
     """Negative until what needed a repair is good, and nothing else needs one."""
     ruined = {each.key for each in before if each.margin_db < 0}
-    return min((each.margin_db - _REPAIRED_DB * (each.key in ruined) for each in judgements), default=0.0)
+    margins = (
+        loss.margin_db - loss.good_db * (each.key in ruined) for each in judgements for loss in each.losses
+    )
+    return min(margins, default=0.0)

@@ -43,10 +43,7 @@ def option_causes(plan: Plan, effort: str, *, has_ranges: bool, has_samples: boo
     """What kept the repair from doing more."""
     settings = plan.settings
     if not has_samples:
-        yield Cause(
-            "4 bits are too few for these weights",
-            "--scheme w8, or --calib to find the layers that can take 4",
-        )
+        yield Cause("4 bits are too few for these weights", "--scheme w8")
         return
     if effort == "fast":
         yield Cause("--effort fast repairs nothing", "--effort default")

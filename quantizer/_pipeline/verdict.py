@@ -8,7 +8,7 @@ from quantizer._evaluation.judge import Judgement, judge
 from quantizer._evaluation.made_up import made_up_samples
 from quantizer._notices import Notice
 from quantizer._numerics import DType
-from quantizer._pipeline.checking import Check, ruins
+from quantizer._pipeline.checking import Check, as_background, ruins
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.remedies import explained, interface_causes, option_causes
 from quantizer._pipeline.tuning import Tuning
@@ -71,7 +71,8 @@ def verdict_without_data(tuning: Tuning, check: Check, original: ModelFile) -> V
             reference.run(sample)
     except ModelError:  # The model needs inputs that fit each other, such as a shape and its data.
         return Verdict(warnings=[_UNCHECKED])
-    if losses := ruins(each for each in probing(tuning.file.runner()) if each.losses[0].is_ruin):
+    found = map(as_background, probing(tuning.file.runner()))
+    if losses := ruins(each for each in found if each.losses[0].is_ruin):
         causes = list(option_causes(plan, "", has_ranges=False, has_samples=False))
         return Verdict(problems=[f"on made-up inputs, {explained(losses, causes)}"])
     return Verdict(warnings=[_UNCHECKED])

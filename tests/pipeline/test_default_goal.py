@@ -123,7 +123,7 @@ def test_the_figure_comes_from_samples_that_set_no_range(effort):
     ]
     result = best_result(model, samples, effort=effort)
     assert result.report.is_conclusive
-    assert result.report.outputs[0].sqnr_db < 15 < 30 < worst_sqnr(model, result.to_bytes(), samples)
+    assert result.report.outputs[0].sqnr_db < 15 < 25 < worst_sqnr(model, result.to_bytes(), samples)
 
 
 @pytest.mark.parametrize("seed", range(3))
