@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
-from quantizer._graph import Node
+from quantizer._graph import Model, Node
+from quantizer._graph.interface import entry_graphs
+from quantizer._ops import definition_of
+from quantizer._planning import Plan
 
 WORTH_AN_OPERATOR_DB = 0.5  # A method that adds operators makes the model slower.
 
@@ -16,6 +19,14 @@ WORTH_AN_OPERATOR_DB = 0.5  # A method that adds operators makes the model slowe
 class Applied(NamedTuple):
     candidate: Candidate | None  # An edited copy, or None if there was nothing to do.
     skipped: Mapping[Node, str] = {}  # The layers that the method is meant for but left alone, and why.
+
+
+def layers_in_bodies(model: Model, plan: Plan) -> dict[Node, str]:
+    """The quantized layers that a method skips if it works on the graphs of the signatures alone."""
+    entries = entry_graphs(model)
+    nodes = (node for graph in model.graphs if graph not in entries for node in graph.nodes)
+    layers = [node for node in nodes if node in plan.types and definition_of(node).weights]
+    return dict.fromkeys(layers, "it is inside an IF, a WHILE or a composite")
 
 
 @dataclass(frozen=True, eq=False)

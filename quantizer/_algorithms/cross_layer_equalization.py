@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantizer._algorithms.algorithm import Algorithm, Applied
+from quantizer._algorithms.algorithm import Algorithm, Applied, layers_in_bodies
 from quantizer._algorithms.analysis.channels import FIXED, Channels, absorbs_factors
 from quantizer._algorithms.analysis.survey import Profile, survey
 from quantizer._algorithms.analysis.visibility import visible_bounds
@@ -30,10 +30,17 @@ _TINY = 1e-200  # So that a channel on which nothing depends divides nothing by 
 def equalize(candidate: Candidate, context: Context) -> Applied:
     candidate, changed = candidate.copy(), False
     plan, private = candidate.solved(), candidate.private_constants()
+    skipped = layers_in_bodies(candidate.model, plan)
     for graph, samples in by_graph(candidate.model, context.samples if plan.stored else []).items():
         (values,) = trace(candidate.model, samples[:1], (t for t in graph.tensors if t.dtype.has_numpy))
         pinned = {tensor for tensor in graph.tensors if plan.is_pinned(tensor) or tensor not in plan.observed}
         absorbing = {node for node in graph.nodes if absorbs_factors(node, private, node not in plan.types)}
+        for node in graph.nodes:
+            if node in plan.types and node not in absorbing and (roles := definition_of(node).weights):
+                is_own = node.input(roles.position) in private
+                skipped[node] = (
+                    "it cannot take in channel factors" if is_own else "its weights are not its own"
+                )
         channels = Channels(graph, values, absorbing, pinned)
         free = {tensor: numbers for tensor, numbers in channels.numbers.items() if (numbers > FIXED).any()}
         if not any(rounding_params(tensor, plan) for tensor in free):
@@ -53,7 +60,7 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
         for tensor, profile in profiles.items():
             candidate.plan.observed[tensor] = _moved(plan.observed[tensor], profile, divisors[free[tensor]])
         changed = True
-    return Applied(candidate if changed else None)
+    return Applied(candidate if changed else None, skipped)
 
 
 def _choose_divisors(

@@ -29,7 +29,7 @@ from quantizer._planning.support import target_refusal
 def open_gates(candidate: Candidate, context: Context) -> Applied:
     if not candidate.has("HARD_SWISH", "LOGISTIC"):
         return Applied(None)
-    candidate, changed = candidate.copy(), False
+    candidate, changed, skipped = candidate.copy(), False, {}
     plan, private = candidate.solved(), candidate.private_constants()
     for graph in entry_graphs(candidate.model):
         for layer in graph.nodes:
@@ -37,8 +37,11 @@ def open_gates(candidate: Candidate, context: Context) -> Applied:
                 layer, private, in_float=False
             )
             if is_layer and (activation := _gated_activation(graph, layer, plan)):
-                changed |= _open(graph, layer, activation, candidate.plan)
-    return Applied(candidate if changed else None)
+                if _open(graph, layer, activation, candidate.plan):
+                    changed = True
+                else:
+                    skipped[activation] = "the target refuses the operators that would take its place"
+    return Applied(candidate if changed else None, skipped)
 
 
 def _gated_activation(graph: Graph, layer: Node, plan: Plan) -> Node | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantizer._algorithms.algorithm import Algorithm, Applied
+from quantizer._algorithms.algorithm import Algorithm, Applied, layers_in_bodies
 from quantizer._algorithms.analysis.visibility import softmax_behind, visible_bounds
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import FAR_BEYOND, Context
@@ -37,8 +37,9 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
                 origins[tensor] = origins[source]
             else:
                 origins[tensor], choosers[tensor] = tensor, _chooser(graph, tensor, plan.range_of(tensor))
+    skipped = layers_in_bodies(candidate.model, plan)
     if not choosers:
-        return Applied(None)
+        return Applied(None, skipped)
     for values in trace(candidate.model, context.samples, choosers):
         for tensor, array in values.items():
             if array.size:
@@ -46,7 +47,7 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
     spans = {tensor: chooser.choose(context) for tensor, chooser in choosers.items()}
     for tensor, origin in origins.items():
         candidate.plan.observed[tensor] = replace(plan.observed[tensor], chosen=spans[origin])
-    return Applied(candidate)
+    return Applied(candidate, skipped)
 
 
 def adjustable_tensors(graph: Graph, plan: Plan) -> dict[Tensor, int]:

@@ -27,26 +27,34 @@ def free_pools(candidate: Candidate, context: Context) -> Applied:
     if not candidate.has("AVERAGE_POOL_2D"):
         return Applied(None)
     candidate, changed = candidate.copy(), False
-    plan = candidate.solved()
+    plan, skipped = candidate.solved(), {}
     for graph in candidate.model.graphs:
-        for pool in graph.nodes:
-            if pool.op != "AVERAGE_POOL_2D" or pool not in plan.types or plan.types[pool].bits > 8:
+        for pool in filter(_is_wide_pool, graph.nodes):
+            if pool not in plan.types or plan.types[pool].bits > 8:
                 continue
-            node = None if plan.is_pinned(pool) or plan.is_pinned(pool.output) else _replacement(pool)
-            if node and not target_refusal(node, plan.types[pool], plan):
+            if plan.is_pinned(pool) or plan.is_pinned(pool.output):
+                skipped[pool] = "the recipe has set it"
+            elif (node := _replacement(pool)) is None:
+                skipped[pool] = "it is padded, or too large for a convolution"
+            elif target_refusal(node, plan.types[pool], plan):
+                skipped[pool] = f"the target refuses a {node.op} in its place"
+            else:
                 replace_node(graph, pool, node)
                 seen = plan.observed[pool.output]
                 wider = Range(*(end * context.margin for end in seen.chosen))
                 candidate.plan.observed[pool.output] = replace(seen, chosen=wider)
                 changed = True
-    return Applied(candidate if changed else None)
+    return Applied(candidate if changed else None, skipped)
+
+
+def _is_wide_pool(node: Node) -> bool:
+    is_pool = node.op == "AVERAGE_POOL_2D" and len(node.input(0).shape) == 4
+    return is_pool and node.options["filter_height"] * node.options["filter_width"] >= _FEWEST_TAPS
 
 
 def _replacement(pool: Node) -> Node | None:
     source, options = pool.input(0), pool.options
     taps = options["filter_height"], options["filter_width"]
-    if math.prod(taps) < _FEWEST_TAPS or len(source.shape) != 4:
-        return None
     is_whole = (
         source.dimensions[1:3] == taps and Window.of(pool, source.shape, taps).output_shape(1, 1) == (1,) * 4
     )

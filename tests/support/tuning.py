@@ -65,3 +65,13 @@ def transformer(seed=0):
     for _ in range(2):
         x = net.op("ADD", x, dense(net.op("TANH", normalized(x, 24)), 16, bias=20 * is_outlier))
     return net, net.build(normalized(x, 4))
+
+
+def single(layer, *shape):
+    net = Net()
+    return net, net.build(layer(net, net.input(*shape)))
+
+
+def correlated(net, x):
+    """Its features repeat each other, so GPTQ can cancel their errors."""
+    return net.dense(net.op("TILE", x, [1, 16]), 32)

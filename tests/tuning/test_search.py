@@ -47,7 +47,8 @@ def raised(content):
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_only_the_layers_that_matter_are_raised(weak, effort):
     net, model = weak
-    assert worst_sqnr(model, quantizer.quantize(model, net.samples(100)).to_bytes(), net.samples(seed=4)) < 8
+    unraised = quantizer.quantize(model, net.samples(100), min_sqnr=-50, effort=effort)
+    assert worst_sqnr(model, unraised.to_bytes(), net.samples(seed=4)) < 8
     result = quantizer.quantize(model, net.samples(100), min_sqnr=15, effort=effort)
     assert result.report.goal.is_met
     assert worst_sqnr(model, result.to_bytes(), net.samples(100, seed=4)) > 11
@@ -58,8 +59,8 @@ def test_only_the_layers_that_matter_are_raised(weak, effort):
 
 def test_a_goal_that_is_already_met_raises_nothing(weak):
     net, model = weak
-    plain, sought = (quantizer.quantize(model, net.samples(), **goal) for goal in ({}, {"min_sqnr": -50}))
-    assert sought.to_bytes() == plain.to_bytes() and sought.report.goal.is_met
+    sought = quantizer.quantize(model, net.samples(), min_sqnr=-50)
+    assert not raised(sought.to_bytes()) and sought.report.goal.is_met
 
 
 def test_a_goal_beyond_int16_takes_float(weak):

@@ -1,0 +1,66 @@
+"""For each method, a model that is clearly worse in LiteRT when that one method is left out."""
+
+import numpy as np
+import pytest
+
+import quantizer
+from quantizer._algorithms.catalog import ALGORITHMS
+from quantizer._pipeline import tuning
+from tests.support.judges import worst_sqnr
+from tests.support.tuning import correlated, single, transformer, uneven_block
+
+
+def wide_pool(net, x):
+    return net.pool("AVERAGE_POOL_2D", net.conv(x, 8, size=1), 12, 12)
+
+
+def far_from_zero(net, x):
+    """With two features, the weights alone cannot cancel the error that the offset brings."""
+    weights = net.rng.normal(size=(64, 2))
+    return net.op("FULLY_CONNECTED", net.op("ADD", x, 10.0), weights, np.zeros(64))
+
+
+def residual_stream(net, x):
+    """Each ADD rounds the whole stream again, and its large channel makes those steps coarse."""
+    is_outlier = np.arange(16) == 3
+    x = net.op("ADD", x, 60.0 * is_outlier)
+    for _ in range(3):
+        x = net.op("ADD", x, net.op("MUL", net.op("TANH", net.layer_norm(x)), 0.1))
+    return net.op("SLICE", net.layer_norm(x), [0, 4], [6, 12])
+
+
+def redundant(net, x):
+    """The wide layer repeats its few inputs, so the next one can undo the errors of its weights."""
+    return net.dense(net.dense(net.dense(x, 4), 8), 64)
+
+
+CASES = {
+    "range headroom": (uneven_block, 12, "int16x8"),
+    "bias correction": (lambda: single(far_from_zero, 8, 2), 60, "w4"),
+    "pool scales": (lambda: single(wide_pool, 1, 12, 12, 4), 100, "int8"),
+    "residual streams": (lambda: single(residual_stream, 6, 16), 60, "int8"),
+    "cross-layer equalization": (uneven_block, 60, "int8"),
+    "gated activations": (lambda: uneven_block(lambda net, x: net.op("HARD_SWISH", x)), 60, "int8"),
+    "SmoothQuant": (transformer, 60, "int8"),
+    "MSE clipping": (
+        lambda: single(lambda net, x: net.op("TANH", net.dense(x, 64, scale=12)), 4, 2),
+        60,
+        "int8",
+    ),
+    "least-squares reconstruction": (lambda: single(redundant, 64, 4), 60, "w4"),
+    "GPTQ": (lambda: single(correlated, 64, 4), 60, "w4"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_leaving_a_method_out_costs_accuracy(name, monkeypatch):
+    build, count, scheme = CASES[name]
+    net, model = build()
+
+    def reached():
+        content = quantizer.quantize(model, net.samples(count), scheme=scheme).to_bytes()
+        return worst_sqnr(model, content, net.samples(100, seed=7))
+
+    with_all = reached()
+    monkeypatch.setattr(tuning, "ALGORITHMS", [each for each in ALGORITHMS if each.name != name])
+    assert with_all > reached() + 3
