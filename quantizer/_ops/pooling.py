@@ -178,9 +178,13 @@ def _max_pool_gradient(step: Backward, position: int) -> Array:
 def _average_pool_gradient(step: Backward, position: int) -> Array:
     shape = step.operand(0).shape
     window = pool_window(step.node, shape)
-    share = step.gradient / (window.rows.taps * window.columns.taps)
-    if share.shape[1:3] == (1, 1):
-        return np.broadcast_to(share, shape)
+    if (
+        step.gradient.shape[1:3] == (1, 1)
+        and min(window.rows.taps - shape[1], window.columns.taps - shape[2]) >= 0
+    ):
+        return np.broadcast_to(step.gradient / (shape[1] * shape[2]), shape)
+    cells = np.ones((1, *shape[1:3], 1), np.float32)
+    share = step.gradient / reduce(np.add, window.views(cells, fill=0))
     return window.scatter(shape, lambda row, column: share)
 
 
@@ -188,7 +192,9 @@ def _bilinear_gradient(step: Backward, position: int) -> Array:
     gradient = step.gradient
     for axis in (1, 2):
         size, count = step.operand(0).shape[axis], gradient.shape[axis]
-        sources = np.arange(count) * size // count == np.arange(size)[:, None]
+        lower, upper, weight = bilinear_taps(step.node, size, count)
+        cells = np.arange(size)[:, None]
+        sources = (cells == lower) * (1 - weight) + (cells == upper) * weight
         gradient = np.moveaxis(np.tensordot(sources.astype(np.float32), gradient, (1, axis)), 0, axis)
     return gradient
 

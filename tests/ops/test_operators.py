@@ -51,7 +51,9 @@ def blocks(net):
     return net.op("SPACE_TO_BATCH_ND", image(net), [2, 2], [[1, 1], [0, 2]])
 
 
-# Operator: (its version in int8, how to build it).
+NOT_IN_MICRO = "tflite-micro has no kernel for it, and no rewrite avoids it"
+
+# Operator: (its version in int8, how to build it, and maybe NOT_IN_MICRO).
 ROWS = {
     "CONV_2D": (3, lambda net: net.conv(image(net), 5, fusedActivationFunction=RELU6)),
     "DEPTHWISE_CONV_2D": (3, depthwise),
@@ -85,10 +87,14 @@ ROWS = {
     **{
         name: (2, unary(name, [1, 2], keepDims=False)) for name in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
     },
-    "REDUCE_PROD": (2, unary("REDUCE_PROD", [1], source=lambda net: net.input(30, 2), keepDims=False)),
+    "REDUCE_PROD": (
+        2,
+        unary("REDUCE_PROD", [1], source=lambda net: net.input(30, 2), keepDims=False),
+        NOT_IN_MICRO,
+    ),
     **{name: (2, unary(name, 3, dtype="int32", outputType=2)) for name in ("ARG_MAX", "ARG_MIN")},
     "SHAPE": (1, unary("SHAPE", dtype="int32", outType=2)),
-    "RANK": (1, unary("RANK", dtype="int32")),
+    "RANK": (1, unary("RANK", dtype="int32"), NOT_IN_MICRO),
     "RESHAPE": (1, unary("RESHAPE", [-1, 8])),
     "SQUEEZE": (1, unary("SQUEEZE", squeezeDims=[0])),
     "EXPAND_DIMS": (1, unary("EXPAND_DIMS", -1)),
@@ -115,10 +121,14 @@ ROWS = {
     "SPLIT": (2, lambda net: net.op("SPLIT", 2, image(net), count=2, numSplits=2)),
     "SPLIT_V": (2, unary("SPLIT_V", [1, 3], 3, count=2, numSplits=2)),
     "UNPACK": (2, unary("UNPACK", count=4, num=4, axis=3)),
-    "TOPK_V2": (2, lambda net: net.op("TOPK_V2", image(net), 2, dtype=["float32", "int32"])[0]),
+    "TOPK_V2": (2, lambda net: net.op("TOPK_V2", image(net), 2, dtype=["float32", "int32"])[0], NOT_IN_MICRO),
     "CONCATENATION": (2, lambda net: net.concat(image(net), net.input(1, 6, 8, 2))),
     "PACK": (2, lambda net: net.op("PACK", image(net), net.input(1, 6, 8, 4), valuesCount=2, axis=1)),
-    "ONE_HOT": (1, lambda net: net.op("ONE_HOT", net.input(5, dtype="int32"), 3, 2.5, -0.5, axis=-1)),
+    "ONE_HOT": (
+        1,
+        lambda net: net.op("ONE_HOT", net.input(5, dtype="int32"), 3, 2.5, -0.5, axis=-1),
+        NOT_IN_MICRO,
+    ),
     "SELECT": (2, select("SELECT")),
     "SELECT_V2": (1, select("SELECT_V2")),
     "DYNAMIC_UPDATE_SLICE": (
@@ -128,6 +138,7 @@ ROWS = {
     "SCATTER_ND": (
         1,
         lambda net: net.op("SCATTER_ND", [[2], [2]], net.op("ADD", net.input(2, 9), 2.0), [4, 9]),
+        NOT_IN_MICRO,
     ),
 }
 # Their results are decisions, so a near tie can go either way.

@@ -5,14 +5,13 @@ import pytest
 
 import quantizer
 from quantizer._formats import read_model
-from tests.ops.test_operators import ROWS, build
+from tests.ops.test_operators import NOT_IN_MICRO, ROWS, build
 from tests.support.judges import LiteRT
 from tests.support.planning import best_result
 
 micro = pytest.importorskip("tflite_micro").runtime
 
-# It has no kernel for these, and no rewrite avoids them.
-MISSING = ("REDUCE_PROD", "RANK", "TOPK_V2", "ONE_HOT", "SCATTER_ND")
+MISSING = [name for name, row in ROWS.items() if NOT_IN_MICRO in row]
 # LiteRT has int16 kernels for these, and tflite-micro has not.
 NARROW = ("EXP", "RESIZE_BILINEAR", "REDUCE_MAX", "MIRROR_PAD", "FILL", "BATCH_TO_SPACE_ND", "GATHER")
 CASES = [(name, "int8") for name in ROWS if name not in MISSING]
