@@ -64,6 +64,12 @@ def _update_slice(values: Array, update: Array, begin: Array) -> Array:
     return result
 
 
+def _set_diagonal(matrices: Array, diagonals: Array) -> Array:
+    result, cells = matrices.copy(), np.arange(min(matrices.shape[-2:]))
+    result[..., cells, cells] = diagonals
+    return result
+
+
 @quietly
 def _scatter(indices: Array, updates: Array, shape: Array) -> Array:
     result = np.zeros(shape.tolist(), updates.dtype)
@@ -111,6 +117,7 @@ OPERATORS = [
     _join("SELECT", Versions(2, 2), (1, 2), kernel=lambda node: _select),
     _join("SELECT_V2", Versions(1, 1, runtimes={1: "2.2.0"}), (1, 2), kernel=lambda node: np.where),
     _join("DYNAMIC_UPDATE_SLICE", Versions(runtimes={1: "2.9.0"}), (0, 1), kernel=lambda node: _update_slice),
+    _join("MATRIX_SET_DIAG", Versions(1, 1), (0, 1), kernel=lambda node: _set_diagonal),
     _join(
         "SCATTER_ND",
         Versions(uint8=None, runtimes={1: "2.1.0"}),

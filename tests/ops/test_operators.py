@@ -135,6 +135,11 @@ ROWS = {
         1,
         lambda net: net.op("DYNAMIC_UPDATE_SLICE", image(net), net.input(1, 2, 8, 4), [0, 3, 0, 0]),
     ),
+    "MATRIX_SET_DIAG": (
+        1,
+        lambda net: net.op("MATRIX_SET_DIAG", image(net), net.input(1, 6, 4)),
+        NOT_IN_MICRO,
+    ),
     "SCATTER_ND": (
         1,
         lambda net: net.op("SCATTER_ND", [[2], [2]], net.op("ADD", net.input(2, 9), 2.0), [4, 9]),
