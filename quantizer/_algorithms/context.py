@@ -12,7 +12,7 @@ ENOUGH_SAMPLES = 40  # From here on, a few more hardly change a range.
 QUICK_SAMPLES = 16
 _UNSEEN = 6
 _FEWEST_RARE = 5  # Fewer unusual samples are outliers, and no kind of event.
-FAR_BEYOND = 1.5  # Where calibration saw this many times more than the samples show, nothing is cut off.
+_FAR_BEYOND = 2.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Context:
     unusual_count: int
     backward_passes: int = 16  # How many of the samples get a pass back, which takes the longest.
     caution: Caution = Caution()
+    saw_more: bool = False  # Calibration saw samples that were not kept, and so nobody can judge by them.
 
     def quick(self) -> "Context":
         """With only the first few samples of each signature."""
@@ -40,6 +41,11 @@ class Context:
     @property
     def has_rare_events(self) -> bool:
         return self.unusual_count >= _FEWEST_RARE
+
+    @property
+    def far_beyond(self) -> float:
+        """Where a range is this many times what the samples show, nothing of it may be cut off."""
+        return _FAR_BEYOND if self.saw_more else 1e30
 
     @property
     def margin(self) -> float:

@@ -14,7 +14,7 @@ from quantizer._algorithms.analysis.channels import FIXED, Channels, absorbs_fac
 from quantizer._algorithms.analysis.survey import Profile, survey
 from quantizer._algorithms.analysis.visibility import visible_bounds
 from quantizer._algorithms.candidate import Candidate, set_constant
-from quantizer._algorithms.context import FAR_BEYOND, Context
+from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._interpreter.floats import by_graph, is_activation, trace
 from quantizer._interpreter.rounding import rounding_params
@@ -50,8 +50,10 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
         unexplained: dict[Tensor, float] = {}
         for tensor, profile in profiles.items():
             # A sample that is not among these went far beyond them, in channels that nobody knows.
-            reach = max(-profile.low.min(), profile.high.max())
-            unexplained[tensor] = max(plan.range_of(tensor).magnitude / context.room - FAR_BEYOND * reach, 0)
+            reach = float(max(-profile.low.min(), profile.high.max()))
+            unexplained[tensor] = max(
+                plan.range_of(tensor).magnitude / context.room - context.far_beyond * reach, 0
+            )
             low, high = visible_bounds(graph, tensor)
             if np.shape(low) in ((), profile.low.shape[-1:]):
                 profile.low, profile.high = np.maximum(profile.low, low), np.minimum(profile.high, high)

@@ -8,7 +8,7 @@ import numpy as np
 from quantizer._algorithms.algorithm import Algorithm, Applied, layers_in_bodies
 from quantizer._algorithms.analysis.visibility import softmax_behind, visible_bounds
 from quantizer._algorithms.candidate import Candidate
-from quantizer._algorithms.context import FAR_BEYOND, Context
+from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Tensor
 from quantizer._interpreter.floats import by_graph, is_activation, trace
 from quantizer._interpreter.rounding import rounded
@@ -128,7 +128,7 @@ class _Histogram:
 
         # An end that only other samples came near stays, since nothing here tells what it is worth.
         shown = (np.flatnonzero(self._counts - self._ends) + self._first) * self._step
-        reach, best = FAR_BEYOND * context.room, self._span
+        reach, best = context.far_beyond * context.room, self._span
         for _ in range(2 if best.low < 0 < best.high else 1):
             if 0 < self._span.high < reach * shown.max(initial=0):
                 best = min((Range(best.low, self._span.high * share) for share in _SHARES), key=error)

@@ -86,15 +86,15 @@ def quantize(
     plan = Plan(settings, calibration.observed, choices=choices)
     cut_masks(module, plan)
 
-    check = Check(open_reference, split(calibration.samples, has_state=has_state(module)))
+    saw_more = len(calibration.samples) >= keep or any(each.summary.lacks_samples(keep) for each in saved)
+    check = Check(open_reference, split(calibration.samples, has_state=has_state(module), saw_more=saw_more))
     tuner = Tuner(Candidate(module, plan), check, effort, has_ranges=has_ranges)
     if aim.is_set and not gauge:
         gauge = aim.gauge(open_reference, tuner.sample_sets)
     tuning = tuner.run(gauge, is_replayable=bool(request.save_recipe))
 
     if calibration.samples:
-        saw_more = len(calibration.samples) >= keep or any(each.summary.lacks_samples(keep) for each in saved)
-        verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges, saw_more=saw_more)
+        verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges)
     else:
         verdict = verdict_without_data(tuning, check, original)
     goal = gauge(tuning.file.runner()) if gauge else None

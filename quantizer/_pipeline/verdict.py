@@ -35,8 +35,7 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
 
 
-def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool, saw_more: bool) -> Verdict:
-    """With `saw_more`, the ranges rest on further samples, which were not kept."""
+def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool) -> Verdict:
     parts, found, plan = check.parts, tuning.judgements, tuning.file.plan
     file, samples = tuning.unseen or (None, [])
     figures = judge(check.open_reference(), file.runner(), samples, parts.warm_up) if file else []
@@ -47,7 +46,7 @@ def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool, s
         causes = interface_causes(check, tuning.file.runner(), found)
         causes += option_causes(plan, effort, has_ranges=has_ranges, has_samples=True)
         problems.append(explained(ruins(found), causes))
-    elif found and plan.needs_data and not saw_more:
+    elif found and plan.needs_data and not parts.saw_more:
         problems += _too_few(check, figures)
     on_unusual = found or judge(check.open_reference(), tuning.file.runner(), parts.unusual)
     figures += [replace(each, is_of_unusual=True) for each in on_unusual if each.is_of_unusual or not found]

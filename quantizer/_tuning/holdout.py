@@ -26,6 +26,7 @@ class Split:
     held_out: Sequence[Sample]
     unusual: Sequence[Sample]  # Every second one of them is held out, but all set ranges.
     warm_up: Sequence[Sample]  # What a model with state must run on before the held-out samples.
+    saw_more: bool  # Whether the ranges also rest on samples that were not kept.
 
     def typical(self, samples: Sequence[Sample]) -> list[Sample]:
         return _without(samples, self.unusual)
@@ -36,7 +37,7 @@ class Split:
         return len(self.fitted) >= ENOUGH_SAMPLES
 
 
-def split(samples: Sequence[Sample], *, has_state: bool = False) -> Split:
+def split(samples: Sequence[Sample], *, has_state: bool = False, saw_more: bool = False) -> Split:
     """The last samples of each signature are held out. Their order is by chance, or by time with state."""
     held_out: list[Sample] = []
     unusual: list[Sample] = []
@@ -49,7 +50,7 @@ def split(samples: Sequence[Sample], *, has_state: bool = False) -> Split:
         unusual += rare
     # The methods' quick trials take only the first samples.
     fitted = _without([*unusual[:_UNUSUAL_FIRST], *_without(samples, unusual[:_UNUSUAL_FIRST])], held_out)
-    return Split(samples, fitted, held_out, unusual, fitted if has_state else [])
+    return Split(samples, fitted, held_out, unusual, fitted if has_state else [], saw_more)
 
 
 def _without(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample]:

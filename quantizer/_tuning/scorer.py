@@ -82,7 +82,13 @@ class HoldoutScorer:
 
     def context(self, backward_passes: int = 16) -> Context:
         """What the methods may know, which leaves out the held-out samples."""
-        return Context(self._parts.fitted, self.heads, len(self._parts.unusual), backward_passes)
+        return Context(
+            self._parts.fitted,
+            self.heads,
+            len(self._parts.unusual),
+            backward_passes,
+            saw_more=self._parts.saw_more,
+        )
 
     def emphasize(self, judgements: Iterable[Judgement]) -> None:
         """Has the gradients tell what the slices lose that the judge singled out."""
