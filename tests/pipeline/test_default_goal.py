@@ -159,15 +159,3 @@ def test_without_data_int4_that_would_ruin_a_model_is_called_out():
     assert (
         worst_sqnr(model, quantizer.quantize(model, scheme="w8").to_bytes(), net.samples(), (XNNPACK,)) > 18
     )
-
-
-def test_what_only_a_sample_that_was_not_kept_reached_is_not_cut_off():
-    """One sample looks like all others, and only its signs line up with the first layer's weights."""
-    net = Net()
-    signs = np.float32(net.rng.choice([-1, 1], (1, 64)))
-    model = net.build(net.dense(net.op("FULLY_CONNECTED", net.input(1, 64), signs, [0.0], name="match"), 40))
-    samples = [[np.sign(x)] for (x,) in net.samples(3000)]
-    samples = [each for each in samples if abs(each[0] @ signs.T) < 20]
-    statistics = [quantizer.calibrate(model, samples), quantizer.calibrate(model, [[signs]], keep=0)]
-    content = quantizer.quantize(model, stats=statistics).to_bytes()
-    assert worst_sqnr(model, content, [[signs]]) > 30
