@@ -132,8 +132,11 @@ class _Tuner:
         """From the first rewrite that has a strength. Ranges are always worth another try."""
         rewrites = list(dropwhile(lambda each: not each.strengths, self._before))
         base = self._before[rewrites[0]] if rewrites else self._best
-        steps = [each for each in rewrites if each in self._best.steps or each.chooses_ranges]
-        for name, factors in (item for each in self._algorithms for item in each.strengths.items()):
+        tried = [each for each in self._algorithms if each.name in self._trials]
+        steps = [
+            each for each in rewrites if each in self._best.steps or (each.chooses_ranges and each in tried)
+        ]
+        for name, factors in (item for each in tried for item in each.strengths.items()):
             for factor in factors:
                 before = self._context
                 caution = replace(before.caution, **{name: getattr(Caution(), name) * factor})
