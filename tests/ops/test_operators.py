@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._ops import OPERATORS
+from quantizer._ops import OPERATORS, Trait
 from quantizer._ops.circle import NORMALIZATIONS
 from quantizer._planning import precision
 from quantizer._reasons import Cause, Reason
@@ -212,9 +212,9 @@ def test_uint8_is_close_to_float_in_litert_and_exact_in_our_kernels(name):
         assert_equal_to_litert(content, codes, name)
 
 
-def assert_equal_to_litert(content, samples, name):
+def assert_equal_to_litert(content, samples, name, device="reference"):
     judge = LiteRT(content, BUILTIN if name in NEWER else REFERENCE)
-    ours = quantizer.Runtime(content, "reference", strict=True)
+    ours = quantizer.Runtime(content, device, strict=True)
     for sample in samples:
         for actual, expected in zip(ours.run(sample).values(), judge.raw(sample), strict=True):
             np.testing.assert_array_equal(actual, expected, strict=True)
@@ -230,6 +230,8 @@ def test_our_int8_kernels_equal_the_reference_kernels(name):
         (detail,) = LiteRT(content).interpreter.get_input_details()
         samples = [[encode(value, detail)] for (value,) in samples]
     assert_equal_to_litert(content, samples, name)
+    if OPERATORS[name].has(Trait.MOVES_DATA):  # That trait alone gives it a generated kernel.
+        assert_equal_to_litert(content, samples[:2], name, "cpu")
 
 
 @pytest.mark.parametrize("name", ROWS)

@@ -47,7 +47,7 @@ def test_a_fresh_plan_solves_to_the_same_result():
     graphs, plan = calibrated(net.build(net.op("SQRT", net.input(1, 50))), net.samples())
     plan.warnings.append("from before")
     solve(graphs, plan)
-    assert len(plan.warnings) == 2
+    assert [warning.code for warning in plan.warnings[1:]] == ["nan-in-float-model"]
     again = plan.fresh()
     assert (again.warnings, again.stored) == (["from before"], {})
     solve(graphs, again)
