@@ -21,8 +21,6 @@ from quantizer._runtime.constants import expands_constant
 
 PADDING, FIXED = 0, 1  # Zeros suit any factor.
 
-_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
-
 
 class Channels:
     """`values` are those of any one sample. The constants of the `absorbing` operators may be scaled."""
@@ -172,8 +170,9 @@ class Channels:
 
 def absorbs_factors(node: Node, private: Container[Tensor], in_float: bool) -> bool:
     """A layer with weights of its own, or a float MUL by one constant for each channel."""
-    if node.op in _LAYERS:
-        bias = node.optional_input(2)
+    definition = definition_of(node)
+    if definition.weights and definition.data == (0,):
+        bias = node.optional_input(definition.weights.bias_position)
         return (
             node.input(1) in private and is_activation(node.input(0)) and (not bias or is_plain_float(bias))
         )
