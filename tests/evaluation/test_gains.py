@@ -23,7 +23,7 @@ def model(gain_out=1.0, gain_in=1.0):
 
 
 def layers_of(float_model, source, **options):
-    content = quantizer.quantize(source, SAMPLES, effort="fast", **options).to_bytes()
+    content = quantizer.quantize(source, SAMPLES, effort="fast", min_sqnr=-50, **options).to_bytes()
     (figures,) = quantizer.compare(float_model, content, SAMPLES, device="litert").models
     return {layer.float_name: layer for layer in figures.layers}
 
