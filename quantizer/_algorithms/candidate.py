@@ -96,4 +96,4 @@ def _verify(model: Model, plan: Plan) -> None:
     for violation in verify(model):
         if violation.node in ours or violation.node.version is None:
             raise ModelError(f"the quantized model would be invalid, so it was not written: {violation}")
-        plan.warnings.append(f"the original model breaks a rule at {violation}")
+        plan.warn("original-breaks-rule", f"the original model breaks a rule at {violation}")

@@ -127,7 +127,7 @@ class Runtime:
     ) -> dict[str, Array]:
         """Take arrays by name, or as a list in input order. Give the outputs by name, in their order.
 
-        Quantized inputs and outputs are codes, as in LiteRT. Variables keep their state between calls.
+        Quantized inputs and outputs are integers, as in LiteRT. Variables keep their state between calls.
         """
         return (self._calls.get(signature) or self._calls[self._entry(signature).key])(inputs)
 
@@ -175,5 +175,5 @@ def _checked(value: ArrayLike, port: Port) -> Array:
         return array.astype(tensor.dtype.numpy)
     if array.dtype.kind in "biu" and np.array_equal(array, converted := array.astype(tensor.dtype.numpy)):
         return converted
-    expected = f"codes ({tensor.qparams})" if tensor.is_quantized else f"{tensor.dtype} values"
+    expected = f"quantized values ({tensor.qparams})" if tensor.is_quantized else f"{tensor.dtype} values"
     raise DataError(f"input {port.name!r} takes {expected}, and these {array.dtype} values are not")

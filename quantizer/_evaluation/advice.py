@@ -77,5 +77,5 @@ def _activation(layer: LayerErrors, sensitive_because: str | None) -> str:
         remedy = "Calibrate on data like this, with --ranges minmax."
         return f"its range clips {layer.clipped:.0f}% of its values. {remedy}"
     if layer.codes_used is not None and layer.codes_used <= _FEW_CODES:
-        return f"its range is so wide that {layer.codes_used:.0f}% of the codes are used. {_METHODS}"
+        return f"its range is so wide that {layer.codes_used:.0f}% of its levels are used. {_METHODS}"
     return f"its activation needs finer steps than its range leaves. {_METHODS}"

@@ -72,7 +72,7 @@ class _Effect:
         return sum(shares) / len(shares) if shares else None
 
 
-class _Layer:
+class _LayerTally:
     def __init__(
         self, node: Node, tensor: Tensor, twin: Tensor, isolated: IsolatedLayer | None, depth: int
     ) -> None:
@@ -177,12 +177,12 @@ def analyse_layers(
     run_both = _running_both(reference, runner, entry, matches)
     runs = [run_both(samples[0])]
 
-    def analysed(fitting: Container[Tensor]) -> tuple[list[_Layer], list[IsolatedLayer]]:
+    def analysed(fitting: Container[Tensor]) -> tuple[list[_LayerTally], list[IsolatedLayer]]:
         isolated_layers = {
             node: IsolatedLayer.of(node, fitting) for node in nodes if any(t in fitting for t in node.outputs)
         }
         layers = [
-            _Layer(node, tensor, matches[tensor], isolated_layers[node], depth)
+            _LayerTally(node, tensor, matches[tensor], isolated_layers[node], depth)
             for depth, (node, tensor) in enumerate(shown)
             if tensor in fitting and matches[tensor].dtype is DType.FLOAT32
         ]

@@ -11,6 +11,7 @@ from quantizer._numerics import Array
 _PROJECTIONS = 61
 _UNUSUAL = 3.0  # Times the median sample's distance from the middle.
 _FEWEST_TO_TELL = 16
+_LARGEST = 1e20
 
 
 def features(sample: Sample) -> Array:
@@ -37,6 +38,7 @@ def _features_of(values: Array) -> Array:
     if not values.size:
         return np.zeros(3 + _PROJECTIONS)
     width = min(values.size, _PROJECTIONS)
+    values = np.clip(values, -_LARGEST, _LARGEST)  # A mask may hold the lowest float, whose sums overflow.
     with np.errstate(all="ignore"):
         signed = np.zeros(-(-values.size // width) * width, np.float32)
         np.multiply(values, _signs(values.size), out=signed[: values.size])

@@ -29,7 +29,7 @@ def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
 
 
 def _fewest_bits_to_expand(scheme: Scheme) -> int:
-    """A scheme for weights leaves alone those that are already as small, unless its kernels need them."""
+    """A weight-only scheme leaves alone weights that are already as small, unless its kernels need them."""
     return 0 if scheme.needs_data else scheme.weights.bits + (not scheme.is_hybrid)
 
 

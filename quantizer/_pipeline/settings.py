@@ -84,9 +84,7 @@ def choose_settings(
 
 def _check_weights(scheme: Scheme, target: Target, granularity: str | None, block_size: int | None) -> None:
     if granularity == "channel" and scheme.weights is DType.UINT8 and target.format == "tflite":
-        raise OptionError(
-            "TFLite's uint8 weights have one scale a layer, so the granularity cannot be channel"
-        )
+        raise OptionError("TFLite's uint8 weights are per-tensor, so the granularity cannot be channel")
     if block_size is None:
         return
     if scheme.weights is not DType.INT4 or granularity == "layer":

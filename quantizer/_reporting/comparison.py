@@ -119,7 +119,7 @@ def _filled(header: list[str], rows: list[list[str]]) -> list[list[str]]:
 def _details(model: QuantizedFigures) -> list[str]:
     lines = table(output_rows(model, name_width=32))
     if ranked := [layer for layer in model.layers if layer.effect_db is not None][:_LAYERS_SHOWN]:
-        header = ["#", "operator", "layer", "effect", "weights", "activ.", "own", "clipped", "codes"]
+        header = ["#", "operator", "layer", "effect", "weights", "activ.", "own", "clipped", "levels"]
         rows = [
             [str(layer.depth), shorten(layer.operator, 17), shorten(layer.float_name, 26)]
             + [

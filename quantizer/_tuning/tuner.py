@@ -16,6 +16,7 @@ from quantizer._graph import Node
 from quantizer._tuning.scorer import HoldoutScorer
 
 _log = logging.getLogger(__name__)
+_DAMPING_STEPS, _WORTH_A_STEP = 4, 0.2  # The latter in dB.
 _BEYOND_LUCK = 4.0  # In dB, on a handful of samples.
 
 
@@ -73,6 +74,8 @@ def tune(
     tuner = _Tuner(candidate, context, scorer, algorithms)
     tuner.try_rewrites()
     tuner.try_new_weights(is_thorough)
+    if candidate.plan.settings.scheme.weights.bits < 8:
+        tuner.try_less_damping()
     if is_thorough:
         tuner.try_other_strengths()
     return tuner.result()
@@ -128,6 +131,19 @@ class _Tuner:
         ):
             try_together(for_biases)
 
+    def try_less_damping(self) -> None:
+        """With 4 bits the weights are all of the error, and a few dominant directions need few samples."""
+        methods = [each for each, fit in self._fits.items() if fit.weights]
+        fit, name = sum(self._fits.values(), Fit()), " and ".join(each.name for each in methods)
+        for _ in range(_DAMPING_STEPS if methods else 0):
+            before = self._context
+            self._context = replace(
+                before, caution=replace(before.caution, damping=before.caution.damping / 8)
+            )
+            if not self._try(name, self._best, [], fit, _WORTH_A_STEP, is_quick=False):
+                self._context = before
+                return
+
     def try_other_strengths(self) -> None:
         """From the first rewrite that has a strength. Ranges are always worth another try."""
         rewrites = list(dropwhile(lambda each: not each.strengths, self._before))
@@ -139,7 +155,7 @@ class _Tuner:
         for name, factors in (item for each in tried for item in each.strengths.items()):
             for factor in factors:
                 before = self._context
-                caution = replace(before.caution, **{name: getattr(Caution(), name) * factor})
+                caution = replace(before.caution, **{name: getattr(before.caution, name) * factor})
                 self._context = replace(before, caution=caution)
                 if self._try("other strengths", base, steps, self._best.fit, is_quick=False):
                     break

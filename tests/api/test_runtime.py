@@ -57,7 +57,7 @@ def test_real_values_are_not_mistaken_for_codes():
     content = quantizer.quantize(
         net.build(net.dense(net.input(1, 4), 2)), net.samples(), io_type="int8", effort="fast"
     ).to_bytes()
-    with pytest.raises(quantizer.DataError, match="takes codes"):
+    with pytest.raises(quantizer.DataError, match="takes quantized values"):
         quantizer.Runtime(content).run(net.samples(1)[0])
 
 

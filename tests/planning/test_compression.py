@@ -1,4 +1,4 @@
-"""The schemes for weights alone, by the written file and by what LiteRT computes from it."""
+"""The weight-only schemes, by the written file and by what LiteRT computes from it."""
 
 import numpy as np
 import pytest

@@ -29,7 +29,7 @@ def quantized(build, **options):
         ({"scheme": "int16"}, "litert cannot run the scheme int16: it runs int8, int16x8, uint8"),
         ({"scheme": "dynamic", "target": "micro"}, "it runs int8, int16x8"),
         ({"scheme": "int8", "target": "circle"}, "it runs uint8, int16"),
-        ({"scheme": "uint8", "granularity": "channel"}, "one scale a layer"),
+        ({"scheme": "uint8", "granularity": "channel"}, "per-tensor"),
         ({"scheme": "w8", "io_type": "int8"}, "computes in float"),
         ({"scheme": "w8", "block_size": 32}, "goes with the scheme w4"),
         ({"scheme": "w4", "block_size": 20}, "multiple of 32"),

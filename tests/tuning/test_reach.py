@@ -123,6 +123,12 @@ def test_data_gains_6_db_for_every_kind_of_matrix(kind):
     assert len(int4_buffers(result.to_bytes())) == (2 if kind == "IF" else 1)
 
 
+@pytest.mark.parametrize("width", [WIDTH, WIDE])
+def test_a_few_single_rows_are_enough(width):
+    wanted, before, after, _ = with_and_without_data(lambda net: dense(net, net.input(1, width)), count=128)
+    assert sqnr(wanted, after) > sqnr(wanted, before) + 6
+
+
 def test_weights_that_two_signatures_share_suit_both_and_are_stored_once():
     """Each signature has dominant directions of its own, so a fit to only one would fail the other."""
     first = Net()

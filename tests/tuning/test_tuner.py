@@ -128,7 +128,7 @@ def test_the_greatest_effort_finds_a_better_strength():
     """So few rows get a heavy damping, which inputs this strongly correlated do not need."""
     net, model = single(correlated, 8, 4)
     (default, _), (most, result) = (
-        sqnr_of(net, model, net.samples(60), scheme="w4", effort=e) for e in ("default", "max")
+        sqnr_of(net, model, net.samples(60), scheme="w8", effort=e) for e in ("default", "max")
     )
     assert most > default + 1
     assert {"GPTQ", "other strengths"} <= {method.name for method in result.report.methods if method.is_kept}
