@@ -20,8 +20,6 @@ import quantizer
 from quantizer._algorithms.catalog import ALGORITHMS
 from quantizer._pipeline import tuning
 
-# The custom operator of one and the normalizations of the other need float.
-WITH_FALLBACK = ("selfie_segmentation", "dinov2_small_cifar10")
 HARD = (
     "mobilenet_v1_025",
     "mobilenet_v3_small_cifar10",
@@ -61,7 +59,7 @@ class Corpus:
             self.folder / entry["file"],
             self.folder / "data" / entry["data"] / "calib",
             **{key: entry["preprocess"][key] for key in ("mean", "std")},
-            **{"fallback": "float" if name in WITH_FALLBACK else "none"} | options,
+            **options,
         )
         seconds = time.perf_counter() - started
         with tempfile.TemporaryDirectory() as folder:
@@ -158,6 +156,6 @@ if __name__ == "__main__":
     if arguments.goal:
         goal(corpus, arguments.names or [HARD[1]])
     elif arguments.left_out:
-        methods_left_out(corpus, arguments.names or ["resnet8", *HARD])
+        methods_left_out(corpus, arguments.names or ["resnet8", *HARD[:3]])
     else:
         against_peers(corpus, arguments.names or corpus.names)

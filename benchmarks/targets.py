@@ -20,6 +20,7 @@ from quantizer._pipeline.simulate import simulate
 from quantizer._text import table
 from tests.support.ethos_cases import CASES
 from tests.support.mobile_nets import mobile_net
+from tests.support.planning import best_result
 from tests.support.single import Single
 from tests.support.vela import CONFIGURATIONS, VelaError, compile_with_vela
 
@@ -48,14 +49,14 @@ def own_results(corpus: Path) -> Models:
         samples = np.random.default_rng(0).random((4, *source.shape[1:]), np.float32)
         target = "litert" if name == "selfie_segmentation" else "ethos-u55"  # It has a custom operator.
         options = {"target": target, "scheme": scheme, "fallback": "float", "effort": "fast"}
-        yield f"{name} {scheme}", quantizer.quantize(model, samples, **options).to_bytes()
+        yield f"{name} {scheme}", best_result(model, samples, **options).to_bytes()
 
 
 def generated_nets(corpus: Path) -> Models:
     for seed in range(GENERATED):
         yield (
             f"net {seed}",
-            quantizer.quantize(*mobile_net(seed), target="ethos-u55", effort="fast").to_bytes(),
+            best_result(*mobile_net(seed), target="ethos-u55", effort="fast").to_bytes(),
         )
 
 

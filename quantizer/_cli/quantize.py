@@ -18,7 +18,7 @@ from quantizer._files import check_destination, format_named_by
         "--calib",
         type=options.PATH,
         metavar="DATA",
-        help="A folder of images or arrays, or a .npy or .npz file.",
+        help="Typical inputs: images, recordings, arrays or tables.",
     ),
     stats_option,
     click.option(

@@ -16,7 +16,7 @@ from quantizer._evaluation.preprocessing import check_float_model
 from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
 from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._graph import entry_points
-from quantizer._notices import Notice, logged
+from quantizer._notices import Notice, code_of, logged
 from quantizer._numerics import Array
 from quantizer._parallel.workers import Workers
 from quantizer._passes import mark_dequantization
@@ -53,7 +53,12 @@ def compare(
     with closing(with_progress(stream, "Comparing")) as feed:
         result = job.run(part for each in feed for part in each.cut_for(modules))
     warnings = logged([*result.warnings, *stream.warnings()])
-    result = replace(result, normalization=stream.preparation, warnings=warnings)
+    result = replace(
+        result,
+        normalization=stream.preparation,
+        warnings=warnings,
+        warning_codes=list(map(code_of, warnings)),
+    )
     if report:
         write_atomically(report, result.to_html().encode())
     return result

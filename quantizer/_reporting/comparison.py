@@ -1,7 +1,7 @@
 """The result of a comparison, and its view in a terminal. schema/comparison.schema.json describes it."""
 
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from quantizer._evaluation.results import Errors, ModelFigures, OutputErrors, QuantizedFigures
@@ -22,6 +22,7 @@ class Comparison:
     warnings: list[str]
     float_model: ModelFigures
     models: list[QuantizedFigures]
+    warning_codes: list[str] = field(default_factory=list)  # One for each warning.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

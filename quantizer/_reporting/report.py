@@ -151,14 +151,14 @@ def _output_lines(report: Report) -> Iterator[str]:
         place = f" in front of {output.in_front_of}" if output.in_front_of else ""
         checked = counted(report.checked_samples, "held-out sample")
         yield f"{output.sqnr_db:.1f} dB  {shorten(output.name)}{place}  (on {checked})"
-        if output.unusual_sqnr_db is not None:
-            yield f"{output.unusual_sqnr_db:.1f} dB  on the unusual samples"
         details = [f"agreement {output.agreement:.0f}%, KL {output.kl:.2g}"] if output.kl is not None else []
         if output.least_sqnr_db is not None and output.least_sqnr_db < output.sqnr_db:
             details.append(f"weakest slice {output.least_sqnr_db:.1f} dB")
         if output.worst_sample:
             details.append(f"worst {output.worst_sqnr_db:.1f} dB on {shorten(output.worst_sample)}")
         yield from [f"  {', '.join(details)}"] * bool(details)
+        if output.unusual_sqnr_db is not None:
+            yield f"{output.unusual_sqnr_db:.1f} dB  on the unusual samples"
 
 
 def _integer_operators(report: Report) -> list[str]:
