@@ -11,7 +11,7 @@ from quantizer._data import Sample
 ENOUGH_SAMPLES = 40  # From here on, a few more hardly change a range.
 QUICK_SAMPLES = 16
 _UNSEEN = 6
-_FEWEST_RARE = 5  # Fewer unusual samples are outliers, and no kind of event.
+FEWEST_RARE = 5  # Fewer unusual samples are outliers, and no kind of event.
 _FAR_BEYOND = 2.0
 
 
@@ -40,7 +40,7 @@ class Context:
 
     @property
     def has_rare_events(self) -> bool:
-        return self.unusual_count >= _FEWEST_RARE
+        return self.unusual_count >= FEWEST_RARE
 
     @property
     def far_beyond(self) -> float:

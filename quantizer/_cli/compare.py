@@ -69,5 +69,7 @@ def _misses(comparison: Comparison, min_sqnr: float | None, max_drop: float | No
         if max_drop is not None:
             if model.drop is None:
                 raise DataError("--max-drop needs labels that fit the classes of the first output")
-            if not model.drop <= max_drop:
+            if "float-model-looks-wrong" in comparison.warning_codes:
+                yield f"{model.name}: the float model itself fails on this data, so a drop says nothing"
+            elif not model.drop <= max_drop:
                 yield f"{model.name}: top-1 drops by {model.drop:.2f} points, more than {max_drop:g}"

@@ -71,6 +71,8 @@ def _weights(node: Node | None) -> str:
 
 
 def _activation(layer: LayerErrors, sensitive_because: str | None) -> str:
+    if layer.operator == "input" and (layer.clipped or 0) < _MANY_CLIPPED:
+        return "one scale is too coarse for the input. Use --input-type float32."
     if sensitive_because:
         return f"{sensitive_because}, which 8 bits break. Use --fallback float."
     if (layer.clipped or 0) >= _MANY_CLIPPED:

@@ -13,7 +13,7 @@ from quantizer._numerics import Array
 _LONGEST_AXIS = 4096  # That is searched for slices.
 MOST_COLUMNS = 32  # Up to here each column is a quantity of its own. More make an embedding or a map.
 _CHANCE = 1e-3  # Along a longer axis, a run of indices is a slice if it is less likely than this.
-_ROUNDING = 1e-10  # Of the energy: a variation below it is that of float32 itself.
+_ROUNDING = 1e-9  # Of the energy: a variation below it is that of float32 itself.
 _FEWEST_VALUES = 8  # For a mean that is worth taking off.
 _TERMS = 8
 
@@ -47,12 +47,14 @@ class Sums:
         return len(self.signal)
 
     @property
+    def are_enough(self) -> Array:
+        return self.count >= _FEWEST_VALUES
+
+    @property
     def variation(self) -> Array:
         """The signal about each index's mean, which is what tells samples apart. A constant keeps all."""
         variation = self.signal - self.total**2 / np.maximum(self.count, 1)
-        return np.where(
-            (variation > _ROUNDING * self.signal) & (self.count >= _FEWEST_VALUES), variation, self.signal
-        )
+        return np.where((variation > _ROUNDING * self.signal) & self.are_enough, variation, self.signal)
 
     @property
     def sqnr_db(self) -> float:
@@ -115,11 +117,9 @@ class TensorSums:
     def axes(self) -> dict[int, Sums]:
         return {axis: sums for axis, sums in self._by_axis.items() if sums}
 
-    def slices(self, axis: int, is_marked: Array) -> list[Slice]:
-        """The runs of marked indices that stand for a quantity of their own."""
+    def slices(self, axis: int, is_marked: Array, *, are_apart: bool) -> list[Slice]:
+        """The runs of marked indices that stand for a quantity of their own. With `are_apart`, all do."""
         sums = self.axes[axis]
-        # An index that is mostly zero, as behind a RELU, has too little in it to be judged alone.
-        is_marked = is_marked & (2 * sums.nonzero > sums.count)
         size, marked = len(sums), int(is_marked.sum())
 
         def stands_out(length: int) -> bool:
@@ -130,5 +130,5 @@ class TensorSums:
         return [
             Slice(axis, run[0], run[-1] + 1, sums[run[0] : run[-1] + 1])
             for run in runs
-            if size <= MOST_COLUMNS or 2 * len(run) > size or stands_out(len(run))
+            if are_apart or 2 * len(run) > size or stands_out(len(run))
         ]

@@ -4,6 +4,7 @@ To add a kind, write a class like these and list it in TASKS. The first that tak
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Protocol
@@ -20,13 +21,16 @@ from quantizer._ops import Trait, has_trait, operators_with
 _KL_OF_MANY_CLASSES, _KL_PER_NAT = 0.6, 0.15  # Few classes allow a share of the most that they can tell.
 _KL_OF_CONFIDENCES = 0.2
 VALUES_DB, _SLICE_DB = 3.0, 6.0
+_READINGS_DB = 10.0  # A few numbers straight from a layer are worth a repair below this.
 _WEAK_DB = 15.0  # A slice is worth a repair below this SQNR, if that is also this far below the whole.
 
+_FLATTENED_DB, _LEAST_SPREAD = 2.0, 0.015  # For probabilities that vary by at least four 8-bit steps.
 _KL_WORTH_A_REPAIR = 0.1  # About two points of top-1.
 # A repair that stopped where the ruin ends would leave a poor file. This much more leaves a good one.
 _GOOD_DB = 17.0
 
 _FAINT_DB = 20.0  # A slice this far below the rest is in other units.
+_DEAD, _PATTERN = 1e-10, 8  # Of a feature map: a share of the mean energy, and one channel in so many.
 _LINEAR = operators_with(Trait.MULTIPLIES_MATRICES) | {"ADD", "SUB", "MUL"}
 
 
@@ -67,6 +71,18 @@ def _divergence(wanted: Array, got: Array, floor: Array | float) -> Array:
     return np.asarray(p * np.log(p / q) - p + q)
 
 
+def _flattening(sums: TensorSums) -> list[Loss]:
+    """A model that is never sure has little KL to lose, even if its output has become a constant."""
+    columns = sums.columns
+    variation = float((columns.signal - columns.total**2 / np.maximum(columns.count, 1)).sum())
+    if len(columns) > MOST_COLUMNS or variation <= _LEAST_SPREAD**2 * columns.count[0]:
+        return []
+    db = decibels(variation, float(sums.whole.noise[0]))
+    return [Loss(db - _FLATTENED_DB, f"varies only {round(db)} dB above its noise")] * bool(
+        columns.are_enough.all()
+    )
+
+
 def _kl_limit(classes: int) -> float:
     return min(_KL_OF_MANY_CLASSES, _KL_PER_NAT * math.log(classes))
 
@@ -82,7 +98,9 @@ class _Choices:
     def __init__(self) -> None:
         self._count, self._agreed, self._kl = 0, 0, 0.0
 
-    def _result(self, kind: str, limit: float, *, is_choice: bool = True) -> Finding:
+    def _result(
+        self, kind: str, limit: float, more: Sequence[Loss] = (), *, is_choice: bool = True
+    ) -> Finding:
         kl, agreement = (
             self._kl / max(self._count, 1),
             100 * self._agreed / self._count if self._count else 100,
@@ -92,7 +110,7 @@ class _Choices:
         )
         slack = max(decibels(limit, _KL_WORTH_A_REPAIR), 0) if is_choice else 0
         loss = Loss(decibels(limit, kl) - slack, text, slack_db=slack, good_db=_GOOD_DB - slack)
-        return Finding(kind, [loss], round(agreement, 2), round(kl, 5))
+        return Finding(kind, [loss, *more], round(agreement, 2), round(kl, 5))
 
     def _add_rows(self, wanted: Array, got: Array) -> None:
         self._count += wanted[..., 0].size
@@ -117,10 +135,10 @@ class Probabilities(_Choices):
                 self._add_rows(wanted, got)
 
     def finding(self, sums: TensorSums) -> Finding | None:
-        return (
-            self._result("probabilities", _kl_limit(self._classes))
-            if self._fits and self._classes > 1
-            else None
+        if not self._fits or self._classes < 2:
+            return None
+        return self._result(
+            "probabilities", _kl_limit(self._classes), [] if self._is_log else _flattening(sums)
         )
 
 
@@ -169,19 +187,20 @@ class Confidences(_Choices):
 
     def __init__(self, head: Head) -> None:
         super().__init__()
-        self._fits, self._samples = head.origins == {"LOGISTIC"}, 0
+        self._fits = head.origins == {"LOGISTIC"}
 
     def add(self, wanted: Array, got: Array) -> None:
         if self._fits:
             noticed = np.maximum(wanted, got) > self._NOTICED
-            self._samples += 1
             if noticed.any():
                 self._add_rows(*(np.stack([each[noticed], 1 - each[noticed]], -1) for each in (wanted, got)))
             else:
                 self._count, self._agreed = self._count + 1, self._agreed + 1
 
     def finding(self, sums: TensorSums) -> Finding | None:
-        return self._result("confidences", _KL_OF_CONFIDENCES, is_choice=False) if self._fits else None
+        if not self._fits:
+            return None
+        return self._result("confidences", _KL_OF_CONFIDENCES, _flattening(sums), is_choice=False)
 
 
 class Values:
@@ -189,31 +208,47 @@ class Values:
 
     def __init__(self, head: Head) -> None:
         # With nothing lost, a curve may sit at its end, and a feature map have constant or dead channels.
-        is_map = len(head.tensor.shape) > 3
-        self._offset_share = 1e-5 if head.origins <= _LINEAR and not is_map else 1e-2
-        self._dead_share = 1e-10 * is_map
+        self._is_map, self._is_linear = len(head.tensor.shape) > 3, head.origins <= _LINEAR
+        self._offset_share = 0 if self._is_linear and not self._is_map else 1e-2
         self._may_hold_scores = "LOGISTIC" in head.origins
+        self._last_axis = len(head.tensor.shape) - 1
 
     def add(self, wanted: Array, got: Array) -> None:
         """The sums hold all that is needed."""
 
     def finding(self, sums: TensorSums) -> Finding:
-        whole_db = decibels(float(self._varying(sums.columns).sum()), float(sums.whole.noise[0]))
-        losses = [Loss(whole_db - VALUES_DB, f"varies only {round(whole_db)} dB above its noise")]
-        limit = max(min(whole_db - _WEAK_DB, _WEAK_DB), VALUES_DB)
-        for axis, along in sums.axes.items() if whole_db > VALUES_DB else ():
-            signal = self._varying(along) if len(along) <= MOST_COLUMNS else along.signal
-            is_weak = along.noise > signal * 10 ** (-limit / 10)
-            is_faint = signal < signal.mean() * 10 ** (-_FAINT_DB / 10)
-            # A run of faint columns can hold a weak one, which its neighbours would hide.
-            counts = ~self._are_good_scores(along) & (along.signal > self._dead_share * along.signal.mean())
-            parts = (sums.slices(axis, each & counts) for each in (is_weak, is_faint))
-            for part in {str(part): part for part in chain(*parts)}.values():
-                db = decibels(float(signal[part.start : part.stop].sum()), float(part.sums.noise.sum()))
-                losses.append(
-                    Loss(db - limit, f"has only {round(db)} dB in {part}", part, max(limit - _SLICE_DB, 0))
-                )
+        columns = sums.columns
+        whole_db = decibels(float(self._varying(columns).sum()), float(sums.whole.noise[0]))
+        is_readings = self._is_linear and not self._is_map and len(columns) <= MOST_COLUMNS
+        slack = (_READINGS_DB - VALUES_DB) * is_readings
+        text = f"varies only {round(whole_db)} dB above its noise"
+        losses = [Loss(whole_db - VALUES_DB - slack, text, slack_db=slack, good_db=_GOOD_DB - slack)]
+        # A normalized embedding is one direction, in which no column means anything alone.
+        is_direction = len(columns) > 1 and math.isclose(columns.signal.sum(), columns.count[0], rel_tol=1e-3)
+        if whole_db > VALUES_DB and not is_direction:
+            for axis in sums.axes:
+                losses += self._slices(sums, axis, whole_db)
         return Finding("values", losses)
+
+    def _slices(self, sums: TensorSums, axis: int, whole_db: float) -> Iterator[Loss]:
+        along = sums.axes[axis]
+        is_short = len(along) <= MOST_COLUMNS
+        # Each column of a last layer may be a quantity of its own, however many there are.
+        are_apart = is_short or (self._is_linear and axis == self._last_axis)
+        limit = max(min(whole_db - _WEAK_DB, _WEAK_DB), VALUES_DB if is_short else -math.inf)
+        signal = self._varying(along) if are_apart else along.signal
+        # An index that is mostly zero, as behind a RELU, has too little in it to be judged alone.
+        counts = (along.nonzero > along.count / (2 if self._is_map else 5)) & ~self._are_good_scores(along)
+        counts &= along.signal > _DEAD * self._is_map * along.signal.mean()
+        is_weak = counts & (along.noise > signal * 10 ** (-limit / 10))
+        is_faint = counts & (signal < signal.mean() * 10 ** (-_FAINT_DB / 10))
+        if self._is_map and not is_short:  # A few faint channels are ordinary there, and a pattern is not.
+            are_apart &= _PATTERN * int(is_weak.sum()) > len(along)
+        parts = chain(*(sums.slices(axis, marked, are_apart=are_apart) for marked in (is_weak, is_faint)))
+        for part in {str(part): part for part in parts}.values():
+            signals, noises = signal[part.start : part.stop], part.sums.noise
+            db = min(map(decibels, signals, noises)) if are_apart else decibels(signals.sum(), noises.sum())
+            yield Loss(db - limit, f"has only {round(db)} dB in {part}", part, max(limit - _SLICE_DB, 0))
 
     def _varying(self, sums: Sums) -> Array:
         return np.asarray(sums.variation + self._offset_share * sums.signal)

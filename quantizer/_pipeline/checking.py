@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from quantizer._algorithms.context import FEWEST_RARE
 from quantizer._data import Sample
 from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import Judgement, judge
@@ -34,16 +35,19 @@ class Check:
         """Each group is judged alone, since the louder one would hide the other."""
         reference, unusual = self.open_reference(), self.parts.unusual
         typical = judge(reference, runner, self.parts.typical(self.samples), self.warm_up)
-        typical = list(map(as_background, typical)) if unusual else typical
+        typical = list(map(as_background, typical)) if len(unusual) >= FEWEST_RARE else typical
         return typical + [_of_unusual(each, len(unusual)) for each in judge(reference, runner, unusual)]
 
 
 def as_background(judgement: Judgement) -> Judgement:
-    """For silence, or for noise, the output barely varies. It is enough that its value is kept."""
-    errors = judgement.errors
-    if errors.kl is not None or judgement.losses[0].margin_db >= 0 or errors.sqnr_db < _KEPT_DB:
+    """For silence, or for noise, the output barely varies. It is no ruin if at least its value is kept."""
+    errors, whole = judgement.errors, judgement.losses[0]
+    is_kept = whole.is_ruin and errors.sqnr_db > _KEPT_DB if errors.kl is None else not whole.is_ruin
+    if not is_kept:
         return judgement
-    return Judgement(replace(errors, ruin=None, weak_slices=[]), [Loss(errors.sqnr_db - _KEPT_DB, "")])
+    return Judgement(
+        replace(errors, ruin=None), [replace(loss, slack_db=math.inf) for loss in judgement.losses]
+    )
 
 
 def _of_unusual(judgement: Judgement, count: int) -> Judgement:

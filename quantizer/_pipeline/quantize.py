@@ -86,7 +86,8 @@ def quantize(
     plan = Plan(settings, calibration.observed, choices=choices)
     cut_masks(module, plan)
 
-    saw_more = len(calibration.samples) >= keep or any(each.summary.lacks_samples(keep) for each in saved)
+    are_all_kept = not any(each.summary.lacks_samples(keep) for each in saved)
+    saw_more = len(calibration.samples) >= keep or not are_all_kept
     check = Check(open_reference, split(calibration.samples, has_state=has_state(module), saw_more=saw_more))
     tuner = Tuner(Candidate(module, plan), check, effort, has_ranges=has_ranges)
     if aim.is_set and not gauge:
@@ -94,7 +95,7 @@ def quantize(
     tuning = tuner.run(gauge, is_replayable=bool(request.save_recipe))
 
     if calibration.samples:
-        verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges)
+        verdict = verdict_on(tuning, check, effort, has_ranges=has_ranges, are_all_kept=are_all_kept)
     else:
         verdict = verdict_without_data(tuning, check, original)
     goal = gauge(tuning.file.runner()) if gauge else None

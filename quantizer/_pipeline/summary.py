@@ -50,6 +50,7 @@ def report_on(
                 name=each.method,
                 gain_db=round(each.gain_db, 2),
                 is_kept=each.is_kept,
+                objection=each.objection,
                 skipped=[
                     SkippedLayer(operator=node.op, output=node.name, reason=why)
                     for node, why in each.skipped.items()

@@ -1,5 +1,6 @@
 """What is said of the finished file: its figures, and why it cannot be trusted, if it cannot."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from quantizer._data import Sample
@@ -35,7 +36,7 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
 
 
-def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool) -> Verdict:
+def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool, are_all_kept: bool) -> Verdict:
     parts, found, plan = check.parts, tuning.judgements, tuning.file.plan
     file, samples = tuning.unseen or (None, [])
     figures = judge(check.open_reference(), file.runner(), samples, parts.warm_up) if file else []
@@ -46,8 +47,8 @@ def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool) -
         causes = interface_causes(check, tuning.file.runner(), found)
         causes += option_causes(plan, effort, has_ranges=has_ranges, has_samples=True)
         problems.append(explained(ruins(found), causes))
-    elif found and plan.needs_data and not parts.saw_more:
-        problems += _too_few(check, figures)
+    elif found and plan.needs_data:
+        problems += _too_few(check, figures, are_all_kept)
     on_unusual = found or judge(check.open_reference(), tuning.file.runner(), parts.unusual)
     figures += [replace(each, is_of_unusual=True) for each in on_unusual if each.is_of_unusual or not found]
     return Verdict(figures, count, count >= FEWEST_FOR_A_FIGURE, problems)
@@ -85,12 +86,15 @@ def _rows(sample: Sample) -> int:
     return len(sample.arrays[0]) if is_open else sample.count
 
 
-def _too_few(check: Check, figures: list[Judgement]) -> list[str]:
+def _too_few(check: Check, figures: list[Judgement], are_all_kept: bool) -> list[str]:
+    """Statistics may hold only a few of the samples that set their ranges."""
     parts = check.parts
-    count = sum(map(_rows, parts.samples))
-    if count < FEWEST_SAMPLES:
-        return [f"{counted(count, 'different sample')} cannot tell what other inputs need. {_MORE_SAMPLES}"]
-    if not (parts.is_ample or parts.unusual) and (
+    counts = Counter(sample.entry.key for sample in parts.samples for _ in range(_rows(sample)))
+    key, count = counts.most_common()[-1]
+    if count < FEWEST_SAMPLES and are_all_kept:
+        few = counted(count, "different sample") + f" of signature {key!r}" * (len(counts) > 1)
+        return [f"{few} cannot tell what other inputs need. {_MORE_SAMPLES}"]
+    if not (parts.is_ample or parts.unusual or parts.saw_more) and (
         losses := ruins(each for each in figures if each.losses[0].is_ruin)
     ):
         return [f"with the ranges of the other samples, {'; '.join(losses)}. {_MORE_SAMPLES}"]

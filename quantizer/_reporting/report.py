@@ -54,6 +54,7 @@ class MethodGain:
     gain_db: float | None  # None only in stored reports, for a method that gave no valid model.
     is_kept: bool
     skipped: list[SkippedLayer] = field(default_factory=list)
+    objection: str | None = None  # Why it was left out although it gained.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +168,8 @@ def _integer_operators(report: Report) -> list[str]:
 
 
 def _method_lines(method: MethodGain) -> Iterator[str]:
-    yield f"{method.gain_db or 0:+5.1f} dB  {method.name}" + "  (left out)" * (not method.is_kept)
+    left_out = f"  (left out: {method.objection})" if method.objection else "  (left out)"
+    yield f"{method.gain_db or 0:+5.1f} dB  {method.name}" + left_out * (not method.is_kept)
     for reason, count in Counter(layer.reason for layer in method.skipped).items():
         first = next(layer for layer in method.skipped if layer.reason == reason)
         others = f" and {count - 1} more" * (count > 1)

@@ -26,6 +26,7 @@ class Trial:
     gain_db: float
     is_kept: bool
     skipped: Mapping[Node, str] = field(default_factory=dict)  # The layers that it left alone, and why.
+    objection: str | None = None  # Why it was left out although it gained.
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,13 @@ class _Tuner:
         if is_clear and not self._best_score.loses_to(self._start_score):
             return replace(self._best, trials=tuple(self._trials.values()))
         return replace(
-            self._start, trials=tuple(replace(each, is_kept=False) for each in self._trials.values())
+            self._start,
+            trials=tuple(
+                replace(each, is_kept=False, objection="the whole gain may be chance")
+                if each.is_kept
+                else each
+                for each in self._trials.values()
+            ),
         )
 
     def _applied(self, step: Algorithm, base: Tuned) -> Tuned:
@@ -211,7 +218,12 @@ class _Tuner:
             )
         if is_forced:
             self._floor = score
-        self._record(Trial(name, gain, is_kept, {} if steps else skipped))
+        objection = (
+            "worse on an output or on the unusual samples" if gain > min_gain_db else "too little gain"
+        )
+        self._record(
+            Trial(name, gain, is_kept, {} if steps else skipped, None if is_kept or gain <= 0 else objection)
+        )
         return is_kept
 
     def _record(self, trial: Trial) -> None:

@@ -120,3 +120,30 @@ def test_a_detector_is_judged_in_front_of_its_post_process():
     assert [(each.in_front_of, each.kind) for each in report.outputs] == [
         ("TFLite_Detection_PostProcess", kind) for kind in ("values", "confidences")
     ]
+
+
+@pytest.mark.parametrize("head", [lambda net, x: net.op("LOGISTIC", x), Net.softmax])
+def test_a_classifier_that_is_never_sure_is_ruined_by_a_constant(head):
+    (output,), _ = judged(head, WEIGHTS[:2] / 10, 0 * WEIGHTS[:2])
+    assert output.kl < 0.1 and output.ruin
+
+
+def test_interleaved_columns_in_small_units_are_found_in_a_wide_output():
+    weights = np.random.default_rng(2).normal(size=(51, 16)) * np.resize([300, 300, 0.2], 51)[:, None]
+    (output,), _ = judged(as_it_is, weights, weights * (np.arange(51) % 3 < 2)[:, None])
+    assert "slice 2:3 on axis 1" in output.ruin
+
+
+def test_no_offset_is_large_enough_to_hide_a_constant():
+    (output,), _ = judged(as_it_is, WEIGHTS / 4, 0 * WEIGHTS, bias=5000.0)
+    assert output.sqnr_db > 70 and output.ruin
+
+
+def test_a_faint_unit_of_a_normalized_embedding_is_no_ruin():
+    is_faint = (np.arange(10) == 3)[:, None]
+    (output,), _ = judged(
+        lambda net, x: net.op("L2_NORMALIZATION", x),
+        np.where(is_faint, 1e-3, 1) * WEIGHTS,
+        ~is_faint * WEIGHTS,
+    )
+    assert output.ruin is None

@@ -159,3 +159,27 @@ def test_without_data_int4_that_would_ruin_a_model_is_called_out():
     assert (
         worst_sqnr(model, quantizer.quantize(model, scheme="w8").to_bytes(), net.samples(), (XNNPACK,)) > 18
     )
+
+
+def test_one_wild_sample_does_not_excuse_the_loss_on_all_others():
+    net = Net()
+    model = net.build(
+        net.op("FULLY_CONNECTED", net.input(1, 8), net.random(4, 8, scale=0.3), np.full(4, 5.0))
+    )
+    samples = net.samples(100)
+    samples[0][0][0, 2] = -999
+    content = quantizer.quantize(model, samples).to_bytes()
+    wanted, got = (outputs_of(each, net.samples(seed=4))[0] - 5 for each in (model, content))
+    assert sqnr(wanted, got) > 18
+
+
+def test_each_signature_needs_its_own_samples():
+    first = Net()
+    second = first.body()
+    second.returns(second.dense(second.input(1, 5, name="y"), 40), signature="second")
+    model = first.build(first.dense(first.input(1, 8, name="x"), 40), signature="first")
+    items = [("first", {"x_key": x}) for (x,) in first.samples(60)] + [
+        ("second", {"y_key": second.samples(1)[0][0]})
+    ]
+    with pytest.raises(quantizer.AccuracyError, match="1 different sample of signature 'second'"):
+        quantizer.quantize(model, items)
