@@ -6,7 +6,10 @@ import sys
 
 def output_of(*arguments: object) -> str:
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 3:  # A ruined file is written all the same, and is scored too.
+        done.check_returncode()
+    return done.stdout
 
 
 def peer_sqnr(record: dict, tool: str) -> str:

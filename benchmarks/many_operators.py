@@ -6,8 +6,8 @@ python -m benchmarks.many_operators [--operators 1000] [KIND ...]
 import argparse
 import time
 
-import quantizer
 from tests.support.net import SAME, Net
+from tests.support.planning import quantize_fast
 
 ROW = (1, 8)
 
@@ -60,7 +60,7 @@ KINDS = {
 def job(kind, count):
     net = Net()
     content, samples = net.build(*KINDS[kind](net, count)), net.samples(8)
-    return lambda: quantizer.quantize(content, samples, effort="fast")
+    return lambda: quantize_fast(content, samples)
 
 
 def seconds(work):

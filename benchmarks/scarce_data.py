@@ -41,7 +41,7 @@ class Keywords:
     def silence(self, kind: str, generator: np.random.Generator) -> np.ndarray:
         """The corpus has 11 such clips, which are varied."""
         clips = self.x[self.y == SILENCE]
-        if kind == "one room":
+        if kind == "One recording":
             return clips[generator.integers(len(clips))] + generator.normal(0, 0.1, (1000, *clips.shape[1:]))
         frames = generator.integers(clips.shape[1], size=(1000, clips.shape[1]))
         return clips[generator.integers(len(clips), size=(1000, 1)), frames]
@@ -52,7 +52,7 @@ def rare(keywords: Keywords, draws: int) -> None:
         "| Silence | `fast`, dB | Default, dB | Least gain | Largest drop | Status 3 |"
         "\n|---|--:|--:|--:|--:|--:|"
     )
-    for kind in ("one room", "many rooms"):
+    for kind in ("One recording", "11 recordings"):
         rows = []
         for seed in range(draws):
             generator = np.random.default_rng(seed)

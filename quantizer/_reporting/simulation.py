@@ -83,7 +83,7 @@ class Simulation:
         total, fallen = counted(len(self.operators), "operator"), len(self.fallbacks)
         if not self.has_accelerator:
             return [
-                ("Target", f"{self.target}, which has no accelerator: its profile names no host"),
+                ("Target", f"{self.target}, which has no accelerator"),
                 ("Operators", f"it cannot run {fallen} of {total}" if fallen else f"it runs all {total}"),
             ]
         placed = sum(operator.placement == "accelerator" for operator in self.operators)
