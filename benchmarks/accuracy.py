@@ -115,7 +115,7 @@ def methods_left_out(corpus: Corpus, names: list[str]) -> None:
         if not fits_anew and not any(each.is_kept and method in each.name for each in report.methods):
             return ""
         with patch.object(tuning, "ALGORITHMS", [each for each in ALGORITHMS if each.name != method]):
-            return sqnr(corpus.quantize(name)[1])
+            return sqnr(corpus.quantize(name, min_sqnr=-200)[1])  # The default goal would repair the loss.
 
     header("Left out", *names)
     row("nothing", *(sqnr(corpus.default(name)[1]) for name in names))

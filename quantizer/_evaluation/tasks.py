@@ -242,8 +242,9 @@ class Values:
         counts &= along.signal > _DEAD * self._is_map * along.signal.mean()
         is_weak = counts & (along.noise > signal * 10 ** (-limit / 10))
         is_faint = counts & (signal < signal.mean() * 10 ** (-_FAINT_DB / 10))
-        if self._is_map and not is_short:  # A few faint channels are ordinary there, and a pattern is not.
-            are_apart &= _PATTERN * int(is_weak.sum()) > len(along)
+        # Among many, one may be zero by design, like the depth of a root joint. A map may have a few.
+        if not is_short:
+            are_apart &= int((is_weak | is_faint).sum()) > (len(along) / _PATTERN if self._is_map else 1)
         parts = chain(*(sums.slices(axis, marked, are_apart=are_apart) for marked in (is_weak, is_faint)))
         for part in {str(part): part for part in parts}.values():
             signals, noises = signal[part.start : part.stop], part.sums.noise

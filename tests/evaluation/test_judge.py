@@ -147,3 +147,9 @@ def test_a_faint_unit_of_a_normalized_embedding_is_no_ruin():
         ~is_faint * WEIGHTS,
     )
     assert output.ruin is None
+
+
+def test_one_column_among_many_may_be_zero_by_design():
+    weights, is_root = np.random.default_rng(2).normal(0, 50, (63, 16)), (np.arange(63) == 2)[:, None]
+    (output,), _ = judged(as_it_is, np.where(is_root, 1e-4, 1) * weights, ~is_root * weights)
+    assert output.ruin is None and output.weak_slices == []
