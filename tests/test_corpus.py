@@ -84,7 +84,7 @@ def test_a_real_model_is_all_integer_and_as_good_as_the_judge_says(path):
     assert reached < 10 if path.stem in RUINED_BY_FAST else reached > 6
     if path.stem != "hand_landmark_lite":  # Its last output is on the edge.
         assert bool(result.report.problems) == (path.stem in RUINED_BY_FAST)
-    if figure.kind != "probabilities":  # A few samples decide their SQNR.
+    if figure.kind in ("values", "logits"):  # A few samples decide the SQNR of probabilities.
         assert figure.sqnr_db == pytest.approx(reached, abs=4)
 
 
