@@ -198,7 +198,7 @@ class Suspicions:
         if not np.isfinite(ranges).all():
             self._nonfinite.add(label)
             return
-        self._counts[entry] += _samples_in(entry, arrays)
+        self._counts[entry] += samples_in(entry, arrays)
         for (port, array), (low, high) in zip(present, ranges, strict=True):
             if array.dtype.kind == "f":
                 if port.tensor not in self._inputs:
@@ -272,7 +272,7 @@ def _is_flat(values: Array, port: Port, low: float, high: float) -> bool:
     return bool((pixels[..., -1, :] == corner).all() and (pixels == corner).all())
 
 
-def _samples_in(entry: EntryPoint, arrays: Sequence[Array]) -> int:
+def samples_in(entry: EntryPoint, arrays: Sequence[Array]) -> int:
     """An item that fits the model as it is may be a whole batch."""
     is_batch = arrays and arrays[0].ndim > 1 and entry.inputs[0].tensor.dimensions[0] == -1
     return len(arrays[0]) if is_batch else 1

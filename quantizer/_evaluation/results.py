@@ -22,12 +22,12 @@ class WeakSlice(Errors):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputErrors(Errors):
-    """An output, or the tensor in front of a selection. The cosine is the mean over the samples."""
+class JudgedOutput:
+    """What the summary and `compare` both tell of an output."""
 
     name: str
     signature: str | None
-    weak_slices: list[WeakSlice]
+    sqnr_db: float
     kind: str = "values"  # Or probabilities, logits or confidences, which have the next two figures.
     agreement: float | None = None
     kl: float | None = None
@@ -35,6 +35,13 @@ class OutputErrors(Errors):
     least_sqnr_db: float | None = None  # Of the whole, and of each slice that its figure would hide.
     worst_sample: str | None = None
     worst_sqnr_db: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputErrors(JudgedOutput, Errors):
+    """An output, or the tensor in front of a selection. The cosine is the mean over the samples."""
+
+    weak_slices: list[WeakSlice]
     ruin: str | None = None  # What was lost, if the output no longer does its job.
 
 

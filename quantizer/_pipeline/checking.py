@@ -17,9 +17,8 @@ _KEPT_DB = 10.0
 
 @dataclass(frozen=True)
 class Check:
-    open_reference: Callable[
-        [], Runner
-    ]  # Anew each time, as a model with state must start where the other does.
+    # Anew each time, as a model with state must start where the other does.
+    open_reference: Callable[[], Runner]
     parts: Split
 
     @property

@@ -39,12 +39,9 @@ def interface_causes(check: Check, file: Runner, found: Sequence[Judgement]) -> 
     return causes
 
 
-def option_causes(plan: Plan, effort: str, *, has_ranges: bool, has_samples: bool) -> Iterator[Cause]:
+def option_causes(plan: Plan, effort: str, *, has_ranges: bool) -> Iterator[Cause]:
     """What kept the repair from doing more."""
     settings = plan.settings
-    if not has_samples:
-        yield Cause("4 bits are too few for these weights", "--scheme w8")
-        return
     if effort == "fast":
         yield Cause("--effort fast repairs nothing", "--effort default")
     if settings.widest is not DType.FLOAT32:

@@ -9,7 +9,7 @@ from quantizer import _graph
 from quantizer._algorithms.candidate import Built
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
-from quantizer._evaluation.results import OutputErrors
+from quantizer._evaluation.results import JudgedOutput
 from quantizer._notices import code_of
 from quantizer._numerics import DType
 from quantizer._ops.conversions import CONVERSIONS
@@ -71,7 +71,7 @@ def report_on(
 
 def _output_figures(judgements: Sequence[Judgement]) -> list[OutputFidelity]:
     unusual = {each.key: each.errors.sqnr_db for each in judgements if each.is_of_unusual}
-    shared = {field.name for field in fields(OutputFidelity)} & {field.name for field in fields(OutputErrors)}
+    shared = [field.name for field in fields(JudgedOutput)]
     return [
         OutputFidelity(
             **{name: getattr(each.errors, name) for name in shared}, unusual_sqnr_db=unusual.get(each.key)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from quantizer._data import Sample
+from quantizer._data.suspicion import samples_in
 from quantizer._errors import ModelError
 from quantizer._evaluation.judge import Judgement, judge
 from quantizer._evaluation.made_up import made_up_samples
@@ -11,7 +12,7 @@ from quantizer._notices import Notice
 from quantizer._numerics import DType
 from quantizer._pipeline.checking import Check, as_background, ruins
 from quantizer._pipeline.loading import ModelFile
-from quantizer._pipeline.remedies import explained, interface_causes, option_causes
+from quantizer._pipeline.remedies import Cause, explained, interface_causes, option_causes
 from quantizer._pipeline.tuning import Tuning
 from quantizer._text import counted
 from quantizer._tuning.holdout import FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, split
@@ -27,9 +28,8 @@ _UNCHECKED = Notice(
 
 @dataclass(frozen=True)
 class Verdict:
-    figures: list[Judgement] = field(
-        default_factory=list
-    )  # From samples that set no range, and from the unusual ones.
+    # From samples that set no range, and from the unusual ones.
+    figures: list[Judgement] = field(default_factory=list)
     samples: int = 0
     is_conclusive: bool = False
     problems: list[str] = field(default_factory=list)
@@ -45,7 +45,7 @@ def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool, a
     problems = []
     if found and ruins(found):
         causes = interface_causes(check, tuning.file.runner(), found)
-        causes += option_causes(plan, effort, has_ranges=has_ranges, has_samples=True)
+        causes += option_causes(plan, effort, has_ranges=has_ranges)
         problems.append(explained(ruins(found), causes))
     elif found and plan.needs_data:
         problems += _too_few(check, figures, are_all_kept)
@@ -73,17 +73,13 @@ def verdict_without_data(tuning: Tuning, check: Check, original: ModelFile) -> V
         return Verdict(warnings=[_UNCHECKED])
     found = map(as_background, probing(tuning.file.runner()))
     if losses := ruins(each for each in found if each.losses[0].is_ruin):
-        causes = list(option_causes(plan, "", has_ranges=False, has_samples=False))
+        causes = [Cause("4 bits are too few for these weights", "--scheme w8")]
         return Verdict(problems=[f"on made-up inputs, {explained(losses, causes)}"])
     return Verdict(warnings=[_UNCHECKED])
 
 
 def _rows(sample: Sample) -> int:
-    """An item that fits the model as it is may be a whole batch."""
-    is_open = (
-        sample.arrays and sample.arrays[0].ndim > 1 and sample.entry.inputs[0].tensor.dimensions[0] == -1
-    )
-    return len(sample.arrays[0]) if is_open else sample.count
+    return sample.count * samples_in(sample.entry, sample.arrays)
 
 
 def _too_few(check: Check, figures: list[Judgement], are_all_kept: bool) -> list[str]:

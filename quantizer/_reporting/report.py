@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from quantizer._evaluation.results import JudgedOutput
 from quantizer._text import counted, printable, shorten, size_text, table
 
 _REPAIRS_SHOWN = 8
@@ -21,19 +22,9 @@ class FallbackOperator:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputFidelity:
+class OutputFidelity(JudgedOutput):
     """One output, or the tensor in front of a selection, against the float model's. 200 dB is exact."""
 
-    name: str
-    signature: str | None
-    sqnr_db: float
-    kind: str = "values"  # Or probabilities, logits or confidences, which have the next two figures.
-    agreement: float | None = None
-    kl: float | None = None
-    in_front_of: str | None = None
-    least_sqnr_db: float | None = None  # Of the whole, and of each slice that its figure would hide.
-    worst_sample: str | None = None
-    worst_sqnr_db: float | None = None
     unusual_sqnr_db: float | None = None  # On the samples that are unlike most others, if there are any.
 
 
