@@ -55,7 +55,7 @@ def run_shards(
     def submit(shard: list[Sample], *, with_job: bool) -> Future[Any]:
         parcel = [(sample.label, sample.entry.key, sample.arrays) for sample in shard]
         try:
-            return pool.executor.submit(_work, token, job if with_job else None, parcel)
+            return pool.submit(_work, token, job if with_job else None, parcel)
         except RuntimeError as error:
             raise _failure(error) from error
 

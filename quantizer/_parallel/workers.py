@@ -1,13 +1,14 @@
 """Where samples are run: in threads of our own, on the caller's executor, or on a Dask cluster."""
 
 import os
-from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantizer._errors import OptionError, QuantizerError
 
@@ -15,9 +16,11 @@ _SECONDS_TO_CONNECT, _SECONDS_FOR_A_WORKER = 10, 60
 # Small shards end together. Large ones make up for the journey to another process.
 _NEARBY_SHARD, _DISTANT_SHARD = 4, 16
 
+_Submit = Callable[..., Future[Any]]
+
 
 class Pool(NamedTuple):
-    executor: Executor
+    submit: _Submit
     width: int  # How many shards it works on at once.
     shard_size: int
 
@@ -53,21 +56,21 @@ class Workers:
     def pool(self, default_jobs: int) -> Iterator[Pool | None]:
         """None stands for the caller's own thread."""
         if self.scheduler is not None:
-            with _cluster(self.scheduler) as (executor, threads):
-                yield Pool(executor, self.jobs or threads, _DISTANT_SHARD)
+            with _cluster(self.scheduler) as (submit, threads):
+                yield Pool(submit, self.jobs or threads, _DISTANT_SHARD)
         elif self.executor is not None:
             # The standard executors tell their size in no public way.
             width = self.jobs or getattr(self.executor, "_max_workers", None) or usable_cores()
-            yield Pool(self.executor, width, _DISTANT_SHARD)
+            yield Pool(self.executor.submit, width, _DISTANT_SHARD)
         elif (jobs := int(self.jobs or default_jobs)) > 1:
             with ThreadPoolExecutor(jobs) as executor:  # LiteRT, NumPy and our kernels release the GIL.
-                yield Pool(executor, jobs, _NEARBY_SHARD)
+                yield Pool(executor.submit, jobs, _NEARBY_SHARD)
         else:
             yield None
 
 
 @contextmanager
-def _cluster(address: str) -> Iterator[tuple[Executor, int]]:
+def _cluster(address: str) -> Iterator[tuple[_Submit, int]]:
     try:
         dask = import_module("distributed")
     except ImportError as error:
@@ -81,4 +84,5 @@ def _cluster(address: str) -> Iterator[tuple[Executor, int]]:
             client.wait_for_workers(1, timeout=_SECONDS_FOR_A_WORKER)
         except TimeoutError as error:
             raise QuantizerError(f"the Dask scheduler at {address} has no workers") from error
-        yield client.get_executor(pure=False), max(sum(client.nthreads().values()), 1)
+        # Not `get_executor()`, which fails if a worker dies just as its result is being fetched.
+        yield partial(client.submit, pure=False), max(sum(client.nthreads().values()), 1)
