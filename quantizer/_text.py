@@ -1,9 +1,13 @@
 """Text on its way in, from users' files, and on its way out, in messages."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from quantizer._errors import OptionError
+
+_BYTE_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "kib": 2**10, "mib": 2**20}
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
@@ -47,6 +51,14 @@ def size_text(count: int) -> str:
     if count < 1000:
         return f"{count} B"
     return f"{count / 1e3:.1f} kB" if count < 1e6 else f"{count / 1e6:.2f} MB"
+
+
+def parse_bytes(option: str, value: int | str) -> int:
+    """Such as 65536, "64 KiB" or "0.5MB". A bare "k" is refused, since people mean 1,000 or 1,024 by it."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([a-z]*)", str(value).strip().lower())
+    if not found or found[2] not in _BYTE_UNITS or float(found[1]) * _BYTE_UNITS[found[2]] < 1:
+        raise OptionError(f"{option} must be a size such as 65536, 64KiB, 200kB or 1MiB, not {value!r}")
+    return int(float(found[1]) * _BYTE_UNITS[found[2]])
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

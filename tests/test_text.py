@@ -1,7 +1,7 @@
 import pytest
 
 from quantizer import OptionError
-from quantizer._text import read_text
+from quantizer._text import parse_bytes, read_text
 
 TEXT = "café = 1\n\n€ = 2\n"
 
@@ -28,3 +28,17 @@ def test_a_refusal_names_the_file_and_the_cause(name, cause, tmp_path):
     (tmp_path / "long").write_text("x" * 11)
     with pytest.raises(OptionError, match=f"{name}: .*{cause}"):
         read_text(tmp_path / name, OptionError, limit=10)
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [(4096, 4096), ("4096", 4096), ("64KiB", 65536), (" 200 kB", 200_000), ("0.5MiB", 2**19)],
+)
+def test_sizes_are_read_with_their_units(given, count):
+    assert parse_bytes("--max-ram", given) == count
+
+
+@pytest.mark.parametrize("given", [0, -1, True, "", "64k", "1e3", "lots", "1,000"])
+def test_other_sizes_are_refused(given):
+    with pytest.raises(OptionError, match="--max-ram must be a size"):
+        parse_bytes("--max-ram", given)
