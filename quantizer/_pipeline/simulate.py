@@ -17,12 +17,20 @@ from quantizer._reporting.simulation import SimulatedOperator, SimulatedPartitio
 from quantizer._runtime.accelerator import Assignment, Device, assign
 from quantizer._runtime.accelerator.costs import CostModel, Estimate
 from quantizer._runtime.constants import expands_constant
+from quantizer._runtime.micro.arena import arena_bytes, arena_bytes_with
+from quantizer._runtime.micro.kernel_memory import Kernels
+from quantizer._runtime.micro.resolver import resolver_calls
 from quantizer._runtime.partition import region_of
 from quantizer._runtime.shapes import observe_shapes, stored_shape
 from quantizer._targets import Target, TargetViolation, host_violation, load_target
 from quantizer._text import shorten, size_text
 
 _NO_VIOLATION = TargetViolation("", "", "")
+_OVER_CAPACITY = {
+    "weights": ("the weights take", "the rest is fetched on every run"),
+    "activations": ("the activations take", "the target's compiler must split layers or use slower memory"),
+    "arena": ("the tensor arena takes", "the model will not load"),
+}
 
 
 def simulate(loaded: ModelFile, target: StrPath | Target) -> Simulation:
@@ -58,6 +66,10 @@ def _simulate(module: _graph.Model, target: Target, shapes: Mapping[Tensor, Shap
     cpu_cycles = sum(operator.cycles for operator in operators if operator.placement == "cpu")
     peaks = [partition.peak_bytes for partition in partitions]
     peak = sum(peaks) if target.memory.holds == "weights" else max(peaks, default=0)
+    helium, to_register = 0, []
+    if target.memory.holds == "arena":
+        peak, helium = arena_bytes(module), arena_bytes_with(module, Kernels.HELIUM)
+        to_register = sorted({node.op for node in module.nodes()})
     return Simulation(
         model=name,
         target=target.name,
@@ -67,6 +79,9 @@ def _simulate(module: _graph.Model, target: Target, shapes: Mapping[Tensor, Shap
         milliseconds=cycles / target.costs.clock_mhz / 1e3,
         cpu_milliseconds=cpu_cycles / target.costs.clock_mhz / 1e3,
         peak_bytes=peak,
+        helium_peak_bytes=helium if helium > peak else None,
+        operators_to_register=to_register,
+        resolver_calls=resolver_calls(to_register),
         capacity_bytes=int(target.memory.capacity) if target.memory.capacity else None,
         unverified=list(target.unverified),
         partitions=partitions,
@@ -141,13 +156,9 @@ def _warnings(module: _graph.Model, target: Target, peak: int) -> Iterator[str]:
             f"{target.name} reads .{target.format} files, and this is not one: use `quantize convert` first",
         )
     if target.memory.capacity and peak > target.memory.capacity:
-        outcome = (
-            "the rest is fetched on every run"
-            if target.memory.holds == "weights"
-            else "the target's compiler must split layers or use slower memory"
-        )
+        what, outcome = _OVER_CAPACITY[target.memory.holds]
         sizes = f"an estimated {size_text(peak)}, and the chip has {size_text(int(target.memory.capacity))}"
-        yield Notice("over-capacity", f"the {target.memory.holds} take {sizes}: {outcome}")
+        yield Notice("over-capacity", f"{what} {sizes}: {outcome}")
     if len(module.graphs) > 1:
         yield Notice(
             "subgraphs-counted-once",

@@ -1,7 +1,7 @@
 """What a target would do with a model: where each operator runs and why, and estimates of time and memory."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
@@ -58,9 +58,16 @@ class Simulation:
     milliseconds: float
     cpu_milliseconds: float
     peak_bytes: int
+    """For tflite-micro, the size of the tensor arena."""
+    helium_peak_bytes: int | None = None
+    """The arena for CMSIS-NN on a core with Helium, if that is larger."""
     capacity_bytes: int | None
     estimates: tuple[str, ...] = ("cycles", "cpu_cycles", "milliseconds", "cpu_milliseconds", "peak_bytes")
     """The fields that are estimates, wherever they appear."""
+    operators_to_register: list[str] = field(default_factory=list)
+    """For tflite-micro, by their names in the schema."""
+    resolver_calls: list[str] = field(default_factory=list)
+    """The same, as methods of a MicroMutableOpResolver."""
     unverified: list[str]
     """The parts of the profile that were never checked against the target."""
     partitions: list[SimulatedPartition]
@@ -85,6 +92,7 @@ class Simulation:
             return [
                 ("Target", f"{self.target}, which has no accelerator"),
                 ("Operators", f"it cannot run {fallen} of {total}" if fallen else f"it runs all {total}"),
+                *self._firmware_rows(),
             ]
         placed = sum(operator.placement == "accelerator" for operator in self.operators)
         capacity = f" of {size_text(self.capacity_bytes)}" if self.capacity_bytes else ""
@@ -99,6 +107,17 @@ class Simulation:
             *([("CPU fallbacks", on_cpu)] if fallen else []),
             ("On-chip memory", f"{size_text(self.peak_bytes)}{capacity} at the peak (estimate)"),
             *([("Not verified", ", ".join(self.unverified))] if self.unverified else []),
+        ]
+
+    def _firmware_rows(self) -> list[tuple[str, str]]:
+        if not self.peak_bytes:
+            return []
+        capacity = f" of {self.capacity_bytes:,}" if self.capacity_bytes else ""
+        helium = f"; {self.helium_peak_bytes:,} with CMSIS-NN on Helium" if self.helium_peak_bytes else ""
+        return [
+            ("Tensor arena", f"{self.peak_bytes:,}{capacity} bytes{helium}"),
+            ("Resolver", f"MicroMutableOpResolver<{len(self.resolver_calls)}>"),
+            *(("", f"  {call}") for call in self.resolver_calls),
         ]
 
     def partition_rows(self) -> list[tuple[str, ...]]:

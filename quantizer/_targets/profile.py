@@ -171,7 +171,8 @@ class Partitions(_Table):
 class Memory(_Table):
     capacity: Positive | None = None
     """Bytes on the chip."""
-    holds: Literal["activations", "weights"] = "activations"
+    holds: Literal["activations", "weights", "arena"] = "activations"
+    """An "arena" is tflite-micro's: the activations, and all that its interpreter and kernels keep."""
 
 
 @dataclass(frozen=True, kw_only=True)

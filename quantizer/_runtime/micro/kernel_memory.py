@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum
 
+from quantizer._errors import ModelError
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType
 
@@ -48,11 +49,14 @@ _HELIUM_CHANNEL_BLOCK = 124
 
 
 def size_of(tensor: Tensor) -> int:
-    return -(-math.prod(tensor.shape) * tensor.dtype.bits // 8)
+    return -(-abs(math.prod(tensor.shape)) * tensor.dtype.bits // 8)
 
 
 def request_of(node: Node, kernels: Kernels) -> Request:
-    request = _REQUESTS[node.op](node, kernels) if node.op in _REQUESTS else Request()
+    try:
+        request = _REQUESTS[node.op](node, kernels) if node.op in _REQUESTS else Request()
+    except (IndexError, KeyError, ValueError) as error:
+        raise ModelError(f"the operands of {node} do not fit it") from error
     if kernels is Kernels.REFERENCE:  # These unpack int4 weights on every run.
         request.scratch += [math.prod(each.shape) for each in node.present_inputs if each.dtype is DType.INT4]
     return request
