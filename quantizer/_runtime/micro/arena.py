@@ -107,7 +107,7 @@ def _head(blocks: list[tuple[int, range]]) -> int:
     """The largest block goes first, and the later of two equals. Each takes the lowest gap that fits."""
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # By step.
     head = 0
-    for size, steps in sorted(blocks[::-1], key=lambda block: -block[0]):
+    for size, steps in sorted(blocks, key=lambda block: block[0])[::-1]:
         offset = 0
         for start, end in sorted({extent for step in steps for extent in taken[step]}):
             if start - offset >= size:
