@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer._data import Sample
+from quantizer._evaluation.detection.tally import BoxTally, box_loss
 from quantizer._evaluation.errors import comparable, decibels
 from quantizer._evaluation.heads import Head, heads_of
-from quantizer._evaluation.results import OutputErrors, WeakSlice
+from quantizer._evaluation.kinds import KINDS, Loss
+from quantizer._evaluation.results import BoxFigures, OutputErrors, WeakSlice
 from quantizer._evaluation.runner import Runner
 from quantizer._evaluation.sums import TensorSums
-from quantizer._evaluation.tasks import TASKS, Loss
 from quantizer._graph import entry_points
 from quantizer._numerics import Array
 from quantizer._text import shorten
@@ -41,7 +42,7 @@ class Judgement:
 
 class _HeadTally:
     def __init__(self, head: Head) -> None:
-        self.head, self._sums, self._tasks = head, TensorSums(), [task(head) for task in TASKS]
+        self.head, self._sums, self._kinds = head, TensorSums(), [kind(head) for kind in KINDS]
         self.samples, self._cosines, self._worst = 0, 0.0, (-1.0, 0.0, "")
 
     def add(self, sample: Sample, wanted: Array, got: Array) -> float:
@@ -50,17 +51,19 @@ class _HeadTally:
             wanted, got = wanted[: sample.count], got[: sample.count]  # The rest only fills the batch.
         wanted, got = comparable(np.atleast_1d(wanted), got)
         own = self._sums.add(wanted, got)
-        for task in self._tasks:
-            task.add(wanted, got)
+        for kind in self._kinds:
+            kind.add(wanted, got)
         self.samples, self._cosines = self.samples + 1, self._cosines + own.cosine
         self._worst = max(self._worst, (float(own.noise[0]), float(own.signal[0]), sample.label))
         return own.sqnr_db
 
-    def judgement(self, signature: str | None) -> Judgement:
-        finding = next(filter(None, (task.finding(self._sums) for task in self._tasks)))
+    def judgement(self, signature: str | None, boxes: BoxFigures | None, holds_more: bool) -> Judgement:
+        """Given `boxes`, these count, and the values only if the head `holds_more` than boxes."""
+        finding = next(filter(None, (kind.finding(self._sums) for kind in self._kinds)))
         parts = [loss.part for loss in finding.losses if loss.part]
+        losses = [box_loss(boxes), *finding.losses * holds_more] if boxes else finding.losses
         # The largest share of an axis comes first, since it is the likeliest to be a quantity of its own.
-        weak = sorted((loss for loss in finding.losses if loss.margin_db < 0), key=self._share, reverse=True)
+        weak = sorted((loss for loss in losses if loss.margin_db < 0), key=self._share, reverse=True)
         noise, signal, label = self._worst
         name, selection = self.head.name, self.head.in_front_of
         errors = OutputErrors(
@@ -70,6 +73,7 @@ class _HeadTally:
             in_front_of=selection.op.removeprefix("CUSTOM:") if selection else None,
             agreement=finding.agreement,
             kl=finding.kl,
+            boxes=boxes,
             weak_slices=[
                 WeakSlice(axis=part.axis, start=part.start, stop=part.stop, **part.sums.figures())
                 for part in [loss.part for loss in weak if loss.part][:_SLICES_SHOWN]
@@ -83,7 +87,7 @@ class _HeadTally:
             ruin=next((f"{shorten(name)!r} {loss.text}" for loss in weak if loss.is_ruin), None),
             **self._sums.whole.figures() | {"cosine": round(self._cosines / self.samples, 6)},
         )
-        return Judgement(errors, finding.losses)
+        return Judgement(errors, losses)
 
     def _share(self, loss: Loss) -> float:
         return len(loss.part.sums) / len(self._sums.axes[loss.part.axis]) if loss.part else 1.0
@@ -98,6 +102,7 @@ class Judge:
             entry.key: [_HeadTally(head) for head in heads_of(entry, looks_inside=inside)]
             for entry in entry_points(reference.model)
         }
+        self._boxes = BoxTally(reference.detector) if reference.detector else None
         self._worst: list[tuple[float, int, Sample]] = []
         self._count = 0
 
@@ -108,14 +113,22 @@ class Judge:
             for tally in self._tallies[sample.entry.key]
             if all(np.array_equal(wanted[at], got[at]) for at in tally.head.indices)
         ]
+        if self._boxes:
+            self._boxes.add(sample, wanted, got)
         self._count += 1
         heapq.heappush(self._worst, (-min(sqnrs, default=0), -self._count, sample))
         if len(self._worst) > _WORST_SAMPLES:
             heapq.heappop(self._worst)
 
     def judgements(self) -> list[Judgement]:
+        boxes = self._boxes.figures() if self._boxes else None
+        read, alone = (
+            (self._boxes.detector.reads, self._boxes.detector.positions) if self._boxes else ((), ())
+        )
         return [
-            tally.judgement(key)
+            tally.judgement(
+                key, boxes if tally.head.position in read else None, tally.head.position not in alone
+            )
             for key, tallies in self._tallies.items()
             for tally in tallies
             if tally.samples

@@ -22,6 +22,16 @@ class WeakSlice(Errors):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BoxFigures:
+    """A detector's boxes, with the float model's confident ones as the truth."""
+
+    head: str  # What the outputs were recognized as.
+    float_boxes: int
+    map50: float
+    sqnr_db: float  # Of the scores and the overlaps, at the anchors that are not empty.
+
+
+@dataclass(frozen=True, kw_only=True)
 class JudgedOutput:
     """What the summary and `compare` both tell of an output."""
 
@@ -35,6 +45,7 @@ class JudgedOutput:
     least_sqnr_db: float | None = None  # Of the whole, and of each slice that its figure would hide.
     worst_sample: str | None = None
     worst_sqnr_db: float | None = None
+    boxes: BoxFigures | None = None  # The same for each output that a detector's boxes are read from.
 
 
 @dataclass(frozen=True, kw_only=True)

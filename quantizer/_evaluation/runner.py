@@ -4,11 +4,14 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from quantizer._data import Sample
 from quantizer._errors import ModelError
+from quantizer._evaluation.detection.detectors import Detector
+from quantizer._evaluation.detection.recognition import recognize
 from quantizer._evaluation.heads import inner_tensors, with_inner_outputs
 from quantizer._formats import Content, write_model
 from quantizer._graph import EntryPoint, Model, Port, Tensor, entry_points
@@ -39,6 +42,16 @@ def counterparts(wanted: Sequence[Port], own: Sequence[Port]) -> list[int]:
     return found if len(found) == len(own) else list(range(len(own)))
 
 
+def single_samples(sample: Sample, outputs: Sequence[Array]) -> list[list[Array]]:
+    """The outputs for each image of a batch, without those that only fill it."""
+    rows = len(sample.arrays[0]) if sample.arrays[0].ndim == 4 else 1
+    if rows == 1 or any(each.shape[:1] != (rows,) for each in outputs):
+        return [list(outputs)]
+    return [
+        [each[at : at + 1] for each in outputs] for at in range(sample.count if sample.is_batch else rows)
+    ]
+
+
 class Runner:
     """Inputs and outputs are in the order of the model that the samples were read for.
 
@@ -53,6 +66,10 @@ class Runner:
         content = content if running is model else write_model(running)
         engine = open_engine(running, content, device, threads=1, strict=False, forgetful=True)
         self._steps = {self._entries[entry.key]: engine.runner(entry) for entry in entry_points(running)}
+
+    @cached_property
+    def detector(self) -> Detector | None:
+        return recognize(self.model)
 
     def pairs_inside_with(self, other: "Runner") -> bool:
         """Another tool may have rewritten a selection, and then only the outputs can be compared."""

@@ -8,7 +8,7 @@ from quantizer._algorithms.context import FEWEST_RARE
 from quantizer._data import Sample
 from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import Judgement, judge
-from quantizer._evaluation.tasks import VALUES_DB, Loss
+from quantizer._evaluation.kinds import VALUES_DB, Loss
 from quantizer._text import shorten
 from quantizer._tuning.holdout import Split
 
@@ -42,7 +42,7 @@ def as_background(judgement: Judgement) -> Judgement:
     """For silence, or for noise, the output barely varies. It is no ruin if at least its value is kept."""
     errors, whole = judgement.errors, judgement.losses[0]
     is_kept = whole.is_ruin and errors.sqnr_db > _KEPT_DB if errors.kl is None else not whole.is_ruin
-    if not is_kept:
+    if not is_kept or errors.boxes:
         return judgement
     return Judgement(
         replace(errors, ruin=None), [replace(loss, slack_db=math.inf) for loss in judgement.losses]
@@ -53,7 +53,7 @@ def _of_unusual(judgement: Judgement, count: int) -> Judgement:
     """They may all be of one kind, and barely differ. And a mean of so few must be worse to count."""
     errors, allowance = judgement.errors, 10 * math.log10(1 + 4 / count)
     whole = judgement.losses[0]
-    if errors.kl is None:
+    if errors.kl is None and not errors.boxes:
         whole = Loss(errors.sqnr_db - VALUES_DB, f"has only {round(errors.sqnr_db)} dB")
     whole = replace(whole, margin_db=whole.margin_db + allowance)
     ruin = f"on the unusual samples, such as {errors.worst_sample}, {shorten(errors.name)!r} {whole.text}"
@@ -61,7 +61,12 @@ def _of_unusual(judgement: Judgement, count: int) -> Judgement:
 
 
 def ruins(judgements: Iterable[Judgement]) -> list[str]:
-    by_head = {each.key: each.errors.ruin for each in reversed(list(judgements)) if each.errors.ruin}
+    """One for each head, and one for all that hold a detector's boxes."""
+    by_head = {
+        "boxes" if each.errors.boxes else each.key: each.errors.ruin
+        for each in reversed(list(judgements))
+        if each.errors.ruin
+    }
     return list(reversed(by_head.values()))
 
 

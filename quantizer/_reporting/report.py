@@ -129,6 +129,7 @@ def summary(report: Report) -> str:
         "Repairs": report.repairs[:_REPAIRS_SHOWN]
         + [f"and {more_repairs} more (see --json)"] * (more_repairs > 0),
         "SQNR": list(_output_lines(report)),
+        "Boxes": _box_lines(report),
         "Goal": [f"{'met' if report.goal.is_met else 'NOT MET'}: {report.goal}"] if report.goal else [],
     }
     rows = [("" if at else title, line) for title, lines in sections.items() for at, line in enumerate(lines)]
@@ -151,6 +152,14 @@ def _output_lines(report: Report) -> Iterator[str]:
         yield from [f"  {', '.join(details)}"] * bool(details)
         if output.unusual_sqnr_db is not None:
             yield f"{output.unusual_sqnr_db:.1f} dB  on the unusual samples"
+
+
+def _box_lines(report: Report) -> list[str]:
+    boxes = next((output.boxes for output in report.outputs if output.boxes), None)
+    if boxes is None or not report.is_conclusive:
+        return []
+    truth = f"the float model's {boxes.float_boxes} boxes"
+    return [f"mAP50 {boxes.map50:.1f} on {truth}, {boxes.sqnr_db:.1f} dB  (read as {boxes.head})"]
 
 
 def _integer_operators(report: Report) -> list[str]:

@@ -1,6 +1,6 @@
 """The kinds of output, and what a user would lose in each.
 
-To add a kind, write a class like these and list it in TASKS. The first that takes an output judges it.
+To add a kind, write a class like these and list it in KINDS. The first that takes an output judges it.
 """
 
 import math
@@ -55,7 +55,7 @@ class Finding:
     kl: float | None = None  # In nats.
 
 
-class Task(Protocol):
+class Kind(Protocol):
     def __init__(self, head: Head) -> None: ...
 
     def add(self, wanted: Array, got: Array) -> None:
@@ -93,7 +93,7 @@ def _softmax(scores: Array) -> Array:
 
 
 class _Choices:
-    """What the tasks share that choose among classes."""
+    """What the kinds share that choose among classes."""
 
     def __init__(self) -> None:
         self._count, self._agreed, self._kl = 0, 0, 0.0
@@ -260,4 +260,4 @@ class Values:
         return np.asarray(self._may_hold_scores & is_small & (sums.largest_error < 1 / 64))
 
 
-TASKS: tuple[type[Task], ...] = (Probabilities, Confidences, Logits, Values)
+KINDS: tuple[type[Kind], ...] = (Probabilities, Confidences, Logits, Values)

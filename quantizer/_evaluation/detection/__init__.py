@@ -1,0 +1,1 @@
+"""Object detectors: recognizing their heads, decoding their boxes, and scoring those."""

@@ -1,0 +1,94 @@
+"""Recognizing a detector's head, and judging it by its boxes."""
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+
+import quantizer
+from quantizer._evaluation.detection.boxes import iou
+from quantizer._evaluation.detection.recognition import recognize
+from quantizer._formats import read_model
+from tests.support import detectors
+from tests.support.detectors import SIDE, scenes
+from tests.support.net import Net
+
+HEADS = [
+    ("yolov8", detectors.yolov8),
+    ("yolov8", lambda: detectors.yolov8(unit=1)),
+    ("yolov8", lambda: detectors.yolov8(more="keypoints")),
+    ("yolov8", lambda: detectors.yolov8(more="masks")),
+    ("yolov5", detectors.yolov5),
+    ("yolov5", lambda: detectors.yolox(is_decoded=True)),
+    ("yolox", detectors.yolox),
+    ("yolov10", detectors.yolov10),
+    ("ssd", detectors.raw_ssd),
+]
+
+
+def run(content, image):
+    interpreter = Interpreter(model_content=content)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], image[None])
+    interpreter.invoke()
+    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+
+@pytest.mark.parametrize(("name", "build"), HEADS)
+def test_each_head_is_recognized_and_its_boxes_lie_on_the_objects(name, build):
+    content = build()
+    detector = recognize(read_model(content))
+    assert detector.name == name and detector.classes in (3, None)
+    for image, truth in zip(*scenes(3), strict=True):
+        outputs = run(content, image)
+        found = detector.boxes(outputs).confident()
+        overlaps = iou(truth[:, None, 1:] / SIDE, found.corners) * (truth[:, :1] == found.classes)
+        assert detector.fits(outputs) and overlaps.max(1).min() > 0.75
+
+
+def _rows(net, x, width):
+    return net.op("RESHAPE", x, [1, -1, width])
+
+
+def _scales(net, x, width):
+    maps = (net.conv(x, width, strideW=stride, strideH=stride) for stride in (2, 4))
+    return net.concat(*(_rows(net, each, width) for each in maps), axis=1)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda net, x: [net.op("LOGISTIC", net.dense(net.op("RESHAPE", x, [1, -1]), 85))],
+        lambda net, x: [net.dense(_rows(net, x, 3), 85)],  # Tokens.
+        lambda net, x: [net.op("LOGISTIC", _rows(net, net.conv(x, 21), 21))],  # A flattened mask.
+        lambda net, x: [_scales(net, x, 85)],  # Features of two scales.
+        lambda net, x: [net.op("LOGISTIC", _scales(net, x, 85))],
+        lambda net, x: [_scales(net, x, 4), _scales(net, x, 10)],
+        lambda net, x: [_rows(net, net.concat(net.conv(x, 4), net.op("LOGISTIC", net.conv(x, 3))), 7)],
+    ],
+)
+def test_other_models_are_no_detectors(head):
+    net = Net()
+    assert recognize(read_model(net.build(*head(net, net.input(1, 16, 16, 3))))) is None
+
+
+def test_the_judge_scores_a_detector_by_its_boxes():
+    report = quantizer.quantize(detectors.yolox(), scenes(32)[0], effort="fast").report
+    (output,) = report.outputs
+    assert output.boxes.head == "yolox" and output.boxes.map50 > 95 and output.boxes.sqnr_db > 20
+    assert "read as yolox" in str(report)
+
+
+def test_scores_that_share_an_int8_output_with_pixels_ruin_the_boxes():
+    content = detectors.yolov8(unit=1 / 8)  # As large as the pixels of a real input.
+    with pytest.raises(quantizer.AccuracyError, match=r"mAP50 of only .* --output-type float32"):
+        quantizer.quantize(content, scenes(32)[0], effort="fast", io_type="int8")
+
+
+def test_the_smooth_figure_grows_with_the_error_and_ignores_empty_anchors():
+    content = detectors.yolox()
+    detector, (wanted,) = recognize(read_model(content)), run(content, scenes(1)[0][0])
+    is_empty = (wanted[..., 4] * wanted[..., 5:].max(-1) < 0.01)[..., None]
+    shift = np.float32([1, 1, 0, 0, 0, 0, 0, 0])
+    assert detector.energy([wanted], [wanted + 3 * shift * is_empty])[1] < 1e-9
+    noises = [detector.energy([wanted], [wanted + step * shift])[1] for step in (0.01, 0.02, 0.04)]
+    np.testing.assert_allclose(np.divide(noises[1:], noises[:-1]), 4, rtol=0.15)
