@@ -18,13 +18,13 @@ from quantizer._data import Sample
 from quantizer._evaluation.errors import Energy, decibels
 from quantizer._evaluation.gains import Values, find_gains, scaled, unscaled
 from quantizer._evaluation.isolation import IsolatedLayer, unconverted
-from quantizer._evaluation.matching import match_tensors, variables
+from quantizer._evaluation.matching import axis_order, match_tensors, variables
 from quantizer._evaluation.results import Histogram, LayerErrors
 from quantizer._evaluation.runner import Runner, counterparts, real_values
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
 from quantizer._interpreter.floats import blanks
 from quantizer._interpreter.interpreter import Interpreter
-from quantizer._numerics import Array, DType, QParams
+from quantizer._numerics import Array, DType, QParams, Shape
 from quantizer._ops import Constraint, Trait, definition_of, has_trait
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import expands_constant, is_static, static_value
@@ -51,7 +51,7 @@ class _Run(NamedTuple):
 
     floats: dict[Tensor, Array]  # By the float model's tensors.
     outputs: list[Array]
-    outputs_with: Callable[[Tensor, Array], list[Array]]  # If one of those tensors had other values.
+    outputs_with: Callable[[Tensor, Array], list[Array]]  # If the twin of an own tensor had other values.
     own: Values  # By the quantized model's.
     exact: Values  # The float model's values, by the quantized model's tensors and in their shapes.
 
@@ -103,7 +103,7 @@ class _LayerTally:
         if isolated := self._weighted:
             inputs = {source: scaled(run.exact[source], gains.get(source)) for source in isolated.sources}
             computed = unscaled(isolated(inputs)[self.tensor], gain)
-            self._weights_effect.add(run.outputs, run.outputs_with(self.twin, computed))
+            self._weights_effect.add(run.outputs, run.outputs_with(self.tensor, computed))
         if params := self._params:
 
             def round_off(values: Array) -> Array:
@@ -111,7 +111,7 @@ class _LayerTally:
 
             if self._rounds:
                 rounded = round_off(wanted)
-                self._activation_effect.add(run.outputs, run.outputs_with(self.twin, rounded))
+                self._activation_effect.add(run.outputs, run.outputs_with(self.tensor, rounded))
                 computed = round_off(computed) if self._weighted else rounded
             stored, (low, high), edges = scaled(wanted, gain), params.span, self._edges()
             self._clipped += int(
@@ -213,9 +213,12 @@ def _running_both(
     interpreter, nodes = Interpreter(), [node for node in reference.nodes if not expands_constant(node)]
     given = {tensor: static_value(tensor) for tensor in reference.outputs if is_static(tensor)}
     given |= blanks(reference)
+    orders: dict[Tensor, Shape] = {}
 
     def outputs_with(floats: dict[Tensor, Array], tensor: Tensor, values: Array) -> list[Array]:
-        changed = {tensor: values.astype(np.float32).reshape(floats[tensor].shape)}
+        twin, order = matches[tensor], orders[tensor]
+        values = values.reshape(floats[twin].transpose(order).shape).transpose(np.argsort(order))
+        changed = {twin: values.astype(np.float32, "C")}
         frame = ChainMap(changed, floats)
         interpreter.run((node for node in nodes if not changed.keys().isdisjoint(node.inputs)), frame)
         return [frame[output] for output in reference.outputs]
@@ -225,7 +228,11 @@ def _running_both(
         interpreter.run(nodes, floats)
         step(runner.inputs_for(sample))
         pairs = ((t, real_values(floats[matches[t]], matches[t]), values) for t, values in own.items())
-        exact = {t: twin.reshape(values.shape) for t, twin, values in pairs if twin.size == values.size}
+        exact = {}
+        for tensor, twin, values in (pair for pair in pairs if pair[1].size == pair[2].size):
+            if tensor not in orders:
+                orders[tensor] = axis_order(twin, values)
+            exact[tensor] = twin.transpose(orders[tensor]).reshape(values.shape)
         outputs = [floats[output] for output in reference.outputs]
         return _Run(floats, outputs, partial(outputs_with, floats), dict(own), exact)
 

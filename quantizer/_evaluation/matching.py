@@ -1,17 +1,19 @@
 """Which tensor of the float graph each tensor of a quantized graph stands for."""
 
 from collections import Counter, defaultdict
+from itertools import permutations
 
 import numpy as np
 
 from quantizer._graph import Graph, Node, Tensor
-from quantizer._numerics import Array
+from quantizer._numerics import Array, Shape
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._ops.integer import Activation, fused_activation
 from quantizer._passes.expansion import real_values
 from quantizer._runtime.constants import expands_constant, is_static, static_value
 
 _FOLDED = ("MUL", "ADD", "SUB")
+_MAX_RANK, _CLEARLY_BETTER, _VALUES_COMPARED = 5, 0.2, 4096
 
 
 def real_constant(tensor: Tensor) -> Array:
@@ -58,6 +60,26 @@ def match_tensors(reference: Graph, graph: Graph, ends: dict[Tensor, Tensor]) ->
                 matches[node.output] = named  # An operator of another kind has taken its place.
                 taken.add(named)
     return {tensor: matches[root] for tensor, root in roots.items() if root in matches}
+
+
+def axis_order(twin: Array, values: Array) -> Shape:
+    """How to transpose the float model's tensor, if the other model computes it in another layout."""
+    same, sizes = tuple(range(twin.ndim)), [size for size in values.shape if size != 1]
+    others = [
+        order
+        for order in (permutations(same) if twin.ndim <= _MAX_RANK else ())
+        if [twin.shape[axis] for axis in order if twin.shape[axis] != 1] == sizes
+    ]
+    if others in ([], [same]) or not values.size:
+        return same
+    drawn = np.random.default_rng(0).integers(values.size, size=_VALUES_COMPARED)
+
+    def likeness(order: Shape) -> float:
+        with np.errstate(all="ignore"):
+            correlation = np.corrcoef(twin.transpose(order).flat[drawn], values.flat[drawn])[0, 1]
+        return float(np.nan_to_num(correlation)) + _CLEARLY_BETTER * (order == same and same in others)
+
+    return max([same, *others], key=likeness)
 
 
 def _could_be(tensor: Tensor, named: Tensor) -> bool:

@@ -12,6 +12,7 @@ from quantizer._passes import (
     fake_quantization,
     fusion,
     integer_forms,
+    layout,
     legalization,
     reshapes,
 )
@@ -29,6 +30,8 @@ def _simplifications(model: Model) -> list[Pass]:
         cleanup.cancel_conversions,
         reshapes.merge_transposes,
         reshapes.merge_reshapes,
+        layout.push_transposes,
+        layout.fold_padding,
         cleanup.remove_dead_code,
         reshapes.absorb_reshapes,
         partial(fusion.fuse_constant_arithmetic, shared=shared),

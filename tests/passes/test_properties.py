@@ -7,7 +7,7 @@ import pytest
 
 import quantizer
 from quantizer._formats import read_model, write_model
-from quantizer._passes import cleanup, dequantization, fusion, legalization, optimize, reshapes
+from quantizer._passes import cleanup, dequantization, fusion, layout, legalization, optimize, reshapes
 from quantizer._passes.driver import run_passes
 from quantizer._passes.expansion import expand_weights
 from quantizer._passes.folding import fold_constants
@@ -27,6 +27,8 @@ PASSES = [
     [reshapes.merge_reshapes],
     [reshapes.merge_transposes],
     [reshapes.absorb_reshapes],
+    [layout.push_transposes],
+    [layout.fold_padding],
     [fusion.fuse_activations],
     [partial(fusion.fuse_constant_arithmetic, shared=())],
     [cleanup.remove_dead_code],

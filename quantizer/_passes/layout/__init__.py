@@ -1,0 +1,6 @@
+"""Removes what a conversion from ONNX or PyTorch leaves around each convolution: TRANSPOSEs and PADs."""
+
+from quantizer._passes.layout.padding import fold_padding
+from quantizer._passes.layout.transposes import push_transposes
+
+__all__ = ["fold_padding", "push_transposes"]
