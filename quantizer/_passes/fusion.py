@@ -6,15 +6,17 @@ from collections.abc import Container
 import numpy as np
 
 from quantizer._graph import Buffer, Graph, Node, Tensor
-from quantizer._numerics import Array, DType
+from quantizer._numerics import Array, DType, Shape
 from quantizer._numerics.statistics import MASK_MAGNITUDE
-from quantizer._ops import OPERATORS, definition_of
+from quantizer._ops import OPERATORS, Trait, definition_of, operators_with
 from quantizer._ops.integer import Activation
 from quantizer._passes.editing import bypass, is_plain_float, private_producer, replace_node, reshape_node
 from quantizer._passes.shapes import KnownShapes
 
 _LAYERS = tuple(name for name, operator in OPERATORS.items() if operator.weights)
 _TAKES_ACTIVATION = (*_LAYERS, "ADD", "SUB", "MUL", "MAX_POOL_2D", "AVERAGE_POOL_2D")
+_RESHAPES = operators_with(Trait.RESHAPES)
+_ARITHMETIC = {"MUL": (0, 1), "ADD": (0, 1), "SUB": (0,)}  # With the positions that the layer may have.
 
 
 def _bare_producer(graph: Graph, tensor: Tensor, ops: Container[str]) -> Node | None:
@@ -60,7 +62,7 @@ def fuse_constant_arithmetic(graph: Graph, shared: Container[Buffer]) -> bool:
     """
     shapes, changed = KnownShapes(graph), False
     for node in graph.nodes:
-        for position in {"MUL": (0, 1), "ADD": (0, 1), "SUB": (0,)}.get(node.op, ()):
+        for position in _ARITHMETIC.get(node.op, ()):
             source, constant = node.input(position), node.input(1 - position)
             layer = _bare_producer(graph, source, _LAYERS)
             if layer is None or not is_plain_float(constant):
@@ -83,6 +85,55 @@ def fuse_constant_arithmetic(graph: Graph, shared: Container[Buffer]) -> bool:
             changed = True
             break
     return changed
+
+
+def fuse_through_reshapes(graph: Graph, shared: Container[Buffer]) -> bool:
+    """A Conv1D, or a projection into attention heads, has a RESHAPE before its bias and activation.
+
+    CONV_2D(w, b) -> RESHAPE -> ADD(c, relu)    =>    CONV_2D(w, b + c, relu) -> RESHAPE
+    """
+    shapes, changed = KnownShapes(graph), False
+    for node in graph.nodes:
+        is_activation = node.op in Activation.__members__
+        for position in (0,) if is_activation else _ARITHMETIC.get(node.op, ()):
+            source = node.input(position)
+            reshape = private_producer(graph, source, _RESHAPES)
+            layer = reshape and _bare_producer(graph, reshape.input(0), _LAYERS)
+            if layer is None or layer.marks:
+                continue
+            if not is_activation:
+                row = _as_row(node.input(1 - position), shapes.dimensions(source), layer.output.shape[-1:])
+                if row is None or not _fold_into(graph, layer, node.op, row, shared):
+                    continue
+            activation = (
+                Activation[node.op] if is_activation else node.options.get("fused_activation_function", 0)
+            )
+            _set_activation(layer, activation)
+            layer.output.name = f"{node.name}/unshaped"
+            _hand_back_name(graph, source, node.output)
+            bypass(graph, node, source)
+            changed = True
+            break
+    return changed
+
+
+def _as_row(constant: Tensor, dimensions: Shape | None, channels: Shape) -> Array | None:
+    """Its value for each channel, if it varies only along the last axes, into which those were reshaped."""
+    if dimensions is None or not is_plain_float(constant) or len(constant.shape) > len(dimensions):
+        return None
+    if constant.value.size == 1:
+        return constant.value.reshape(1)
+    for count in range(1, len(dimensions) + 1):
+        axes, own = dimensions[-count:], constant.shape[-count:]
+        fits = all(size in (1, axis) for size, axis in zip(own[::-1], axes[::-1], strict=False))
+        if (
+            -1 not in axes
+            and (math.prod(axes),) == channels
+            and fits
+            and math.prod(own) == constant.value.size
+        ):
+            return np.broadcast_to(constant.value.reshape(own), axes).reshape(-1)
+    return None
 
 
 def _fold_into(graph: Graph, layer: Node, op: str, values: Array, shared: Container[Buffer]) -> bool:

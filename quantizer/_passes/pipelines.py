@@ -9,6 +9,7 @@ from quantizer._numerics import DType
 from quantizer._passes import (
     cleanup,
     dequantization,
+    dilation,
     fake_quantization,
     fusion,
     integer_forms,
@@ -28,6 +29,7 @@ def _simplifications(model: Model) -> list[Pass]:
     shared = {buffer for buffer, count in holders.items() if count > 1}
     return [
         cleanup.cancel_conversions,
+        dilation.dilate_convolutions,
         reshapes.merge_transposes,
         reshapes.merge_reshapes,
         layout.push_transposes,
@@ -36,6 +38,7 @@ def _simplifications(model: Model) -> list[Pass]:
         reshapes.absorb_reshapes,
         partial(fusion.fuse_constant_arithmetic, shared=shared),
         fusion.fuse_activations,
+        partial(fusion.fuse_through_reshapes, shared=shared),
     ]
 
 

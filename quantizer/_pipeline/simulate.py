@@ -11,7 +11,7 @@ from quantizer._notices import Notice
 from quantizer._numerics import Shape
 from quantizer._ops import definition_of
 from quantizer._passes import mark_dequantization
-from quantizer._passes.targeting import merge_as_compiler
+from quantizer._passes.targeting import merge_as_compiler, misshapen
 from quantizer._pipeline.loading import ModelFile
 from quantizer._reporting.simulation import SimulatedOperator, SimulatedPartition, Simulation
 from quantizer._runtime.accelerator import Assignment, Device, assign
@@ -50,10 +50,12 @@ def _simulate(module: _graph.Model, target: Target, shapes: Mapping[Tensor, Shap
     partitions: list[SimulatedPartition] = []
     operators: list[SimulatedOperator] = []
     on_cpu: list[Node] = []
+    wrong_shapes = misshapen(module, observe_shapes) if target.memory.holds == "arena" else {}
     for number, graph in enumerate(module.graphs):
         listed = graph.nodes
         heirs = merge_as_compiler(graph, target)
         assignment = assign(graph, Device(target))
+        assignment = replace(assignment, violations=wrong_shapes | assignment.violations)
         on_cpu += assignment.violations
         try:
             described = _describe(number, graph, assignment, CostModel(target, graph, shapes), partitions)

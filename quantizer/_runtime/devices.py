@@ -11,6 +11,7 @@ from quantizer._graph import EntryPoint, Model
 from quantizer._passes import prepare_for_running
 from quantizer._runtime.executor import Executor
 from quantizer._runtime.litert import LiteRTBackend, LiteRTEngine
+from quantizer._runtime.micro.loading import check_loadable
 from quantizer._runtime.partition import Backend, Placement, Step
 from quantizer._runtime.reference import ReferenceBackend
 
@@ -66,6 +67,8 @@ def open_engine(
     device = choose_device(device)
     if device == "litert":
         return LiteRTEngine(model, content, threads, forgetful=forgetful)
+    if not isinstance(device, str) and device.capabilities.memory.holds == "arena":
+        check_loadable(model, device.capabilities)
     rounding = rounding or ("reference" if isinstance(device, str) else device.capabilities.rounding)
     for node in model.nodes():
         node.rounding = rounding

@@ -76,3 +76,14 @@ def test_no_value_is_folded_into_a_compressed_weight(net, x, form):
 def test_the_fused_layer_takes_the_name_of_the_value_that_it_now_computes(net, x):
     result = net.op("TANH", net.op("RELU", net.op("MUL", net.conv(x, 4, name="raw"), 2.0), name="active"))
     assert optimized(net, result).one("CONV_2D").output.name == "active"
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "is_fused"),
+    [("ADD", (2, 3), True), ("MUL", (2, 1), True), ("SUB", (3,), True), ("ADD", (5, 1, 3), False)],
+)
+def test_arithmetic_is_fused_through_a_reshape_if_it_follows_the_channels(op, shape, is_fused):
+    net = Net()
+    heads = net.op("RESHAPE", net.dense(net.input(1, 5, 4), 6), [1, 5, 2, 3])
+    result = optimized(net, net.op("RELU", net.op(op, heads, net.random(*shape))))
+    assert result.names == ["FULLY_CONNECTED", "RESHAPE", *[op] * (not is_fused)]

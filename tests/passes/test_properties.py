@@ -31,6 +31,7 @@ PASSES = [
     [layout.fold_padding],
     [fusion.fuse_activations],
     [partial(fusion.fuse_constant_arithmetic, shared=())],
+    [partial(fusion.fuse_through_reshapes, shared=())],
     [cleanup.remove_dead_code],
     [cleanup.cancel_conversions],
     [legalization.lower_for_int16],

@@ -2,6 +2,12 @@
 
 from quantizer._passes.targeting.choosing import rewrite_for_target
 from quantizer._passes.targeting.merging import merge_as_compiler
-from quantizer._passes.targeting.shapes import sized_while_running, write_static_shapes
+from quantizer._passes.targeting.shapes import misshapen, sized_while_running, write_static_shapes
 
-__all__ = ["merge_as_compiler", "rewrite_for_target", "sized_while_running", "write_static_shapes"]
+__all__ = [
+    "merge_as_compiler",
+    "misshapen",
+    "rewrite_for_target",
+    "sized_while_running",
+    "write_static_shapes",
+]

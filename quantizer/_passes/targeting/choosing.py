@@ -13,11 +13,9 @@ from quantizer._passes.fake_quantization import retype_conversions
 from quantizer._passes.shapes import KnownShapes
 from quantizer._passes.targeting import arithmetic, layers, movement
 from quantizer._passes.targeting.builder import NotApplicableError, RewriteBuilder
-from quantizer._passes.targeting.merging import merge_blocks
 from quantizer._targets import Target, host_violation, obstacle_to
 
 REWRITES = arithmetic.REWRITES | layers.REWRITES | movement.REWRITES
-_BLOCKS = ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
 # LiteRT works shapes out anew, so a file that runs may store ones that its operators cannot have.
 _IMPOSSIBLE_SHAPES = (ValueError, IndexError, ZeroDivisionError)
 
@@ -50,8 +48,6 @@ def _expand_weights(graph: Graph, target: Target) -> bool:
 
 def _rewrite(graph: Graph, target: Target, dtype: DType) -> bool:
     changed = False
-    if any(node.op in _BLOCKS and obstacle_to(target, node, dtype) for node in graph.nodes):
-        changed = bool(merge_blocks(graph, lambda node: not obstacle_to(target, node, dtype)))
     known = KnownShapes(graph)
     for node in graph.nodes:
         if node.op not in REWRITES or not node.outputs or node.output.dtype is not DType.FLOAT32:

@@ -1,5 +1,6 @@
 """Static shapes, for targets that plan their memory from the file."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 from quantizer._graph import Buffer, Graph, Model, Node, Tensor, entry_points
@@ -7,7 +8,7 @@ from quantizer._numerics import Shape
 from quantizer._ops import Trait, has_trait
 from quantizer._passes.dequantization import is_pure
 from quantizer._passes.driver import finish_edit
-from quantizer._targets import Target
+from quantizer._targets import Target, TargetViolation
 
 # Runs a model, and gives the shapes of the tensors that it saw.
 Observe = Callable[[Model], Mapping[Tensor, Shape]]
@@ -51,14 +52,14 @@ def write_static_shapes(model: Model, target: Target, observe: Observe) -> bool:
         entry.graph
         for entry in entry_points(model)
         if all(-1 not in tensor.dimensions[1:] for tensor in entry.graph.inputs)
-        and (_needs_static_shapes(entry.graph, target) or _trusts_open_sizes(entry.graph, target))
+        and (target.every_operator.shapes != "any" or _needs_static_shapes(entry.graph, target))
     ]
     shapes = observe(model) if graphs else {}
     graphs = [
         graph
         for graph in graphs
         if _needs_static_shapes(graph, target)
-        or any(tensor.shape != shape for tensor, shape in _settled_shapes(graph, shapes))
+        or any(tensor.dimensions != shape for tensor, shape in _settled_shapes(graph, shapes))
     ]
     for graph in graphs:
         settled = {tensor: tensor.shape for tensor in graph.inputs} | dict(_settled_shapes(graph, shapes))
@@ -82,9 +83,20 @@ def _needs_static_shapes(graph: Graph, target: Target) -> bool:
     return computes_shapes or any(-1 in tensor.dimensions[first:] for tensor in graph.tensors)
 
 
-def _trusts_open_sizes(graph: Graph, target: Target) -> bool:
-    """tflite-micro takes the stored 1 for an open size. That is wrong where rows are moved into the batch."""
-    return target.every_operator.shapes != "any" and any(-1 in tensor.dimensions for tensor in graph.tensors)
+def misshapen(model: Model, observe: Observe) -> dict[Node, TargetViolation]:
+    """The operators whose results the file gives the wrong room. tflite-micro trusts the file."""
+    shapes = observe(model)
+    return {
+        node: TargetViolation(
+            "shapes",
+            f"the file gives its result the shape {list(tensor.shape)}, which is really {list(shape)}",
+            "quantize the float model for this target with --target",
+        )
+        for node in model.nodes()
+        for tensor in node.outputs
+        if tensor.shape
+        and math.prod(shape := shapes.get(tensor, tensor.shape)) != abs(math.prod(tensor.shape))
+    }
 
 
 def _settled_shapes(graph: Graph, shapes: Mapping[Tensor, Shape]) -> Iterator[tuple[Tensor, Shape]]:

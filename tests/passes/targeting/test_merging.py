@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,12 @@ def blocked(pads, crops, size=12):
     blocks = net.op("SPACE_TO_BATCH_ND", net.input(1, size, size, 4), [2, 2], [pads] * 2)
     last = net.op("BATCH_TO_SPACE_ND", net.conv(blocks, 8, padding=VALID), [2, 2], [crops] * 2)
     return net.build(last), net.samples(4)
+
+
+def quantized_with_blocks(model, samples):
+    """As other tools write it."""
+    with mock.patch("quantizer._passes.dilation.dilate_convolutions", return_value=False):
+        return best_result(model, samples, io_type="int8", effort="fast").to_bytes()
 
 
 def assert_runs_as_in_litert(content, codes):
@@ -38,7 +46,7 @@ def random_codes(*shape):
 )
 def test_blocks_around_a_convolution_become_its_dilation(pads, crops, size, is_merged):
     model, samples = blocked(pads, crops, size)
-    content = best_result(model, samples, io_type="int8", effort="fast").to_bytes()
+    content = quantized_with_blocks(model, samples)
     placements = [each.placement for each in simulate(ModelFile(content), "ethos-u55").operators]
     assert placements == (["accelerator"] * 3 if is_merged else ["cpu", "accelerator", "cpu"])
     assert_runs_as_in_litert(content, codes := random_codes(1, size, size, 4))
@@ -50,7 +58,7 @@ def test_blocks_around_a_convolution_become_its_dilation(pads, crops, size, is_m
 
 @pytest.mark.parametrize("pads", [[2, 2], [4, 0]])
 def test_vela_merges_the_blocks_too(pads):
-    content = best_result(*blocked(pads, [0, 0]), io_type="int8", effort="fast").to_bytes()
+    content = quantized_with_blocks(*blocked(pads, [0, 0]))
     ours, judged = simulate(ModelFile(content), "ethos-u55"), compile_with_vela(content)
     assert not judged.on_cpu
     assert sum(each.cycles for each in ours.operators) == ours.cycles == pytest.approx(judged.cycles, rel=0.3)

@@ -173,10 +173,9 @@ def test_an_unknown_device_is_refused_with_the_known_ones(name):
         quantizer.Runtime(chain("a"), name)
 
 
-@pytest.mark.parametrize("name", ["micro", "ethos-u55"])
-def test_a_run_says_what_the_real_target_could_not_run(name):
+def test_a_run_says_what_the_real_target_could_not_run():
     net = Net()
     content = net.build(net.op("SIN", net.op("GELU", net.input(4))))
-    gelu, sine = (each.reason for each in quantizer.Runtime(content, name).placements)
+    gelu, sine = (each.reason for each in quantizer.Runtime(content, "ethos-u55").placements)
     assert "the real target cannot run it" in gelu
-    assert sine == ("" if name == "micro" else "ethos-u55 has no SIN")
+    assert sine == "ethos-u55 has no SIN"
