@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from quantizer._api.model import ModelSource, open_model
-from quantizer._data import Column, Columns, DataOptions, Preprocess
+from quantizer._data import Column, Columns, DataOptions, Preprocess, State
 from quantizer._errors import OptionError
 from quantizer._files import StrPath
 from quantizer._parallel.workers import Workers
@@ -35,6 +35,7 @@ def compare(
     columns: Columns | None = None,
     label_column: Column | None = None,
     white_level: float | None = None,
+    state: State | None = None,
     label_offset: int = 0,
     metric: Metric | None = None,
     layers: bool = True,
@@ -59,7 +60,7 @@ def compare(
         raise OptionError("compare needs at least one quantized model")
     reference, candidates = open_model(float_model), list(map(open_model, sources))  # type: ignore[arg-type]
     reading = DataOptions(
-        mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
+        mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level, state
     )
     job = ComparisonJob(reference, candidates, str(device), label_offset, metric, layers, workers)
     with showing_progress(progress):

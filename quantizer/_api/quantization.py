@@ -10,7 +10,7 @@ from quantizer._api.model import ModelSource, open_model
 from quantizer._api.result import Result
 from quantizer._api.statistics import StatisticsSource, open_statistics
 from quantizer._calibration import RANGE_METHODS
-from quantizer._data import Column, Columns, DataOptions, Preprocess
+from quantizer._data import Column, Columns, DataOptions, Preprocess, State
 from quantizer._errors import AccuracyError, OptionError, check_choice
 from quantizer._files import StrPath
 from quantizer._graph.garbage import collect_rarely, restoring_collector
@@ -58,6 +58,7 @@ def quantize(
     columns: Columns | None = None,
     label_column: Column | None = None,
     white_level: float | None = None,
+    state: State | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -69,6 +70,7 @@ def quantize(
     `model` is a path, the bytes of a .tflite file, or what `load` returns. `calib` is a path, an
     array, a dictionary of arrays, an iterable of samples, or a function that returns one.
     `stats`, from `calibrate` or its files, stand in for `calib` or add to it.
+    `state` maps each output that is a state to the input that it feeds, where that cannot be worked out.
     `min_sqnr`, or `max_drop` on the data `eval`, has layers raised until that goal is met, as
     `result.report.goal` then tells. `metric(outputs, labels)` replaces top-1 accuracy for `max_drop`.
     Without a goal, an output that would be ruined is repaired, or else `AccuracyError` is raised.
@@ -100,7 +102,17 @@ def quantize(
         ranges=ranges,
         aim=aim,
         reading=DataOptions(
-            mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level
+            mean,
+            std,
+            samples,
+            resize,
+            bgr,
+            preprocess,
+            sample_rate,
+            columns,
+            label_column,
+            white_level,
+            state,
         ),
         workers=workers,
         report=report,

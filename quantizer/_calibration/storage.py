@@ -15,7 +15,9 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from quantizer._calibration.fingerprint import Fingerprint
 from quantizer._calibration.observers import Histogram, Observer
 from quantizer._calibration.summary import Form, KeptSample, Summary
+from quantizer._data.sequences import Moment
 from quantizer._errors import DataError
+from quantizer._graph.state import StatePair
 from quantizer._numerics import Array, Range
 from quantizer._text import printable, size_text
 
@@ -35,6 +37,7 @@ class _SampleHeader(BaseModel):
     inputs: NonNegativeInt
     is_batch: bool
     size: PositiveInt
+    moment: Moment | None = None
 
 
 class _Header(BaseModel):
@@ -48,6 +51,7 @@ class _Header(BaseModel):
     warnings: list[str]
     forms: list[_FormHeader]
     samples: list[_SampleHeader]
+    states: list[tuple[str | None, tuple[StatePair, ...]]] = []
 
 
 def summary_bytes(summary: Summary) -> bytes:
@@ -69,9 +73,11 @@ def summary_bytes(summary: Summary) -> bytes:
                 inputs=len(s.arrays),
                 is_batch=s.is_batch,
                 size=s.size,
+                moment=s.moment,
             )
             for s in summary.samples
         ],
+        states=list(summary.states.items()),
     )
     arrays: dict[str, Array] = {}
     for at, form in enumerate(summary.forms.values()):
@@ -83,7 +89,9 @@ def summary_bytes(summary: Summary) -> bytes:
 
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_HEADER), header.model_dump_json(), zipfile.ZIP_DEFLATED)
+        archive.writestr(
+            zipfile.ZipInfo(_HEADER), header.model_dump_json(exclude_defaults=True), zipfile.ZIP_DEFLATED
+        )
         for name, values in arrays.items():
             np.save(member := io.BytesIO(), values, allow_pickle=False)
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED, 1)
@@ -157,11 +165,20 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Summary:
         _require(len(observers) == len(form.names), "it lacks some tensors")
         forms[form.fingerprint] = Form(form.names, observers)
     samples = [
-        KeptSample(s.label, s.entry, [load(f"samples/{at}/{n}") for n in range(s.inputs)], s.is_batch, s.size)
+        KeptSample(
+            s.label,
+            s.entry,
+            [load(f"samples/{at}/{n}") for n in range(s.inputs)],
+            s.is_batch,
+            s.size,
+            s.moment,
+        )
         for at, s in enumerate(header.samples)
     ]
     counts = header.keep, header.seen, header.ignored_files
-    return Summary(header.model, forms, samples, *counts, header.normalization, header.warnings)
+    return Summary(
+        header.model, forms, samples, *counts, header.normalization, header.warnings, dict(header.states)
+    )
 
 
 def _observers(figures: Array, bins: Array, counts: Array, spans: Array) -> list[Observer]:

@@ -1,10 +1,12 @@
 """All that is saved of a pass over samples. It has no links into a graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quantizer._calibration.fingerprint import Fingerprint
 from quantizer._calibration.observers import Observer
+from quantizer._data.sequences import Moment
+from quantizer._graph.state import StatePairs
 from quantizer._numerics import Array
 
 
@@ -21,6 +23,7 @@ class KeptSample(NamedTuple):
     arrays: list[Array]
     is_batch: bool
     size: int  # How many samples it stands for.
+    moment: Moment | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Summary:
     ignored_files: int
     normalization: list[str]
     warnings: list[str]
+    states: StatePairs = field(default_factory=dict)
 
     def lacks_samples(self, wanted: int) -> bool:
         """Whether a limit of `wanted` would have kept more."""

@@ -77,6 +77,13 @@ reading = together(
     click.option(
         "--white-level", type=float, metavar="N", help="The value of white in 16-bit, 32-bit or float images."
     ),
+    click.option(
+        "--state",
+        multiple=True,
+        callback=lambda context, option, texts: texts or None,
+        metavar="OUTPUT=INPUT",
+        help="Feed this output back to this input. Repeatable, or none.  [default: worked out]",
+    ),
 )
 data = together(
     click.option("--samples", type=click.IntRange(min=1), metavar="N", help="Use the first N samples only."),

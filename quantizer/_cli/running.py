@@ -41,7 +41,7 @@ def run(
 
     loaded, reading = open_model(model), options.take_data_options(settings)
     runtime = Runtime(Model(loaded), **settings)
-    stream = open_samples(loaded.module, data, reading, entries=[runtime._entry(signature)])
+    stream = open_samples(loaded.module, data, reading, entries=[runtime._entry(signature)], runs_model=False)
     if output:
         check_destination(output, options.named_inputs(model, *stream.files, **settings))
     with showing_progress(True):

@@ -1,7 +1,7 @@
 """From files, arrays and iterables to samples that fit a model's inputs."""
 
 from quantizer._data.normalization import Normalizer
-from quantizer._data.options import Column, Columns, DataOptions, Preprocess, script_files
+from quantizer._data.options import Column, Columns, DataOptions, Preprocess, State, script_files
 from quantizer._data.reading import is_remark
 from quantizer._data.samples import Sample, SampleStream
 
@@ -13,6 +13,7 @@ __all__ = [
     "Preprocess",
     "Sample",
     "SampleStream",
+    "State",
     "is_remark",
     "script_files",
 ]

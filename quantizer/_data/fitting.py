@@ -17,6 +17,14 @@ Values = Array | StoredArray
 _LABEL_NAMES = ("labels", "y", "label")
 
 
+class MissingInputsError(DataError):
+    """Arrays have names, and some inputs have none of them."""
+
+    def __init__(self, message: str, found: Sequence[Port] = ()) -> None:
+        super().__init__(message)
+        self.found = found
+
+
 def is_label(name: Any) -> bool:
     return str(name).lower() in _LABEL_NAMES
 
@@ -84,7 +92,10 @@ def _names_for(names: list[str], ports: Sequence[Port]) -> list[str]:
         found = ["x" if "x" in names else candidates[0] if len(candidates) == 1 else None]
     if missing := [port for port, name in zip(ports, found, strict=True) if name is None]:
         present = ", ".join(map(repr, names[:10])) + ", ..." * (len(names) > 10) or "none"
-        raise DataError(f"no array is named after the input {_listed(missing)}; found {present}")
+        raise MissingInputsError(
+            f"no array is named after the input {_listed(missing)}; found {present}",
+            [port for port in ports if port not in missing],
+        )
     return [name for name in found if name is not None]
 
 

@@ -1,6 +1,6 @@
 """How the user wants data to be read. Every function that reads data takes these as keywords."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -14,6 +14,7 @@ from quantizer._errors import OptionError, check_choice
 Preprocess = Callable[[Any], Any] | str  # A function, or "file.py:function".
 Column = str | int  # A name in the header, or a number counted from 1.
 Columns = Sequence[Column] | str  # A string holds them with commas between.
+State = Mapping[str, str] | Sequence[str] | str  # From outputs to inputs, "OUTPUT=INPUT", or "none".
 
 _SAMPLE_RATES = range(100, 1_000_001)
 RESIZE_METHODS = ("stretch", "crop", "letterbox", "none")
@@ -31,6 +32,23 @@ class DataOptions:
     columns: Columns | None = None
     label_column: Column | None = None
     white_level: float | None = None  # Of images with more than 8 bits.
+    state: State | None = None
+
+    @property
+    def state_names(self) -> list[tuple[str, str]] | None:
+        """Each output with the input that it feeds. None leaves the pairs to be worked out."""
+        if self.state is None or isinstance(self.state, Mapping):
+            return None if self.state is None else list(self.state.items())
+        texts = list(self.state) if isinstance(self.state, list | tuple) else [self.state]
+        if texts == ["none"]:
+            return []
+        if odd := [text for text in texts if not isinstance(text, str) or "=" not in text.strip("=")]:
+            raise OptionError(
+                f"--state takes OUTPUT=INPUT or none (or a dictionary in Python), not {odd[0]!r}"
+            )
+        return [
+            (output.strip(), input.strip()) for output, _, input in (str(t).partition("=") for t in texts)
+        ]
 
     def __post_init__(self) -> None:
         if self.samples is not None and (not isinstance(self.samples, int | np.integer) or self.samples < 1):

@@ -26,7 +26,7 @@ from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._text import counted
 
-_TOPICS = ("columns: ", "recordings: ", "images: ")
+_TOPICS = ("columns: ", "recordings: ", "images: ", "state: ")
 
 
 def is_remark(line: str) -> bool:

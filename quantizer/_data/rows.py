@@ -13,6 +13,7 @@ from quantizer._data.images import Layout, image_layout, resize_pixels
 from quantizer._data.options import DataOptions
 from quantizer._data.preprocess import load_function
 from quantizer._data.reading import Content, Reader
+from quantizer._data.sequences import as_sequences
 from quantizer._data.sources import File, Origin, Record, naming
 from quantizer._errors import DataError
 from quantizer._graph import Port
@@ -30,6 +31,7 @@ class Row:
     among: int = 1  # The number of samples in its record.
     is_image_file: bool = False
     channel_axis: int | None = None  # If it is known to be an image.
+    place: tuple[int, int] = (0, 1)  # Its index among the steps of its sequence, and their number.
 
 
 class Cutter:
@@ -38,6 +40,7 @@ class Cutter:
         self._function = None if options.preprocess is None else load_function(options.preprocess)
         self._with_labels = class_names is not None
         self.reader = Reader(options, class_names)
+        self.stepwise: set[tuple[Port, ...]] = set()  # Inputs that a state goes with. Their rows are steps.
 
     def rows(self, record: Record, ports: Sequence[Port]) -> Iterator[Row]:
         with naming(record.label):
@@ -62,6 +65,8 @@ class Cutter:
         self, whole: Row, ports: Sequence[Port], origin: Origin, is_stack: bool | None = None
     ) -> Iterator[Row]:
         arrays, labels = bind(whole.values, ports), split_labels(whole.values, ports)[1]
+        if tuple(ports) in self.stepwise and (sequences := as_sequences(arrays, ports)):
+            return self._steps(whole, sequences, labels)
         if is_stack:
             return self._cut(whole, arrays, labels, len(arrays[0]))
         prefer_stack = origin in (Origin.WHOLE, Origin.FILE)
@@ -69,6 +74,26 @@ class Cutter:
             prefer_stack = self._has_batch(ports, list(map(np.asarray, arrays)))
         prefer_stack = prefer_stack or self._is_batch(arrays, labels, ports, origin)
         return self._cut(whole, arrays, labels, count_samples(arrays, ports, prefer_stack=prefer_stack))
+
+    def _steps(self, whole: Row, sequences: list[list[Array]], labels: Any) -> Iterator[Row]:
+        """A sequence has a label for each step, or one that counts at its last step."""
+        count, steps = len(sequences), len(sequences[0][0])
+        labels = np.asarray(labels) if self._with_labels and labels is not None else None
+        if labels is not None and count > 1 and _length(labels) != count:
+            raise DataError(f"it has {count} sequences, but not as many labels")
+        for number, arrays in enumerate(sequences):
+            name = f"sequence {number} of {whole.label}" if count > 1 else whole.label
+            own = labels[number] if labels is not None and count > 1 else labels
+            is_for_each = own is not None and steps > 1 and _length(own) == steps
+            for index, values in enumerate(zip(*arrays, strict=True)):
+                truths = whole.truths if own is None else (own[index] if is_for_each else own,)
+                yield Row(
+                    f"step {index} of {name}" if steps > 1 else name,
+                    list(values),
+                    truths if is_for_each or index == steps - 1 else (),
+                    among=count * steps,
+                    place=(index, steps),
+                )
 
     def _is_batch(self, arrays: Sequence[Any], labels: Any, ports: Sequence[Port], origin: Origin) -> bool:
         """For an item that the model also takes as it is. Its axis 0 might be time."""
@@ -99,7 +124,7 @@ class Cutter:
         every: Iterable[Any] = repeat(whole.truths, count) if labels is None else zip(map(_plain, labels))
         for index, (truths, *values) in enumerate(zip(every, *arrays, strict=True)):
             label = f"sample {index} of {whole.label}" if count > 1 else whole.label
-            yield Row(label, values, truths, among=count)
+            yield Row(label, values, truths, among=count, place=(index, count))
 
     def _image_file(
         self, whole: Row, file: File, ports: Sequence[Port], layout: Layout | None
@@ -166,7 +191,11 @@ class Cutter:
             if layout and is_picture and not fits(result, ports):
                 result = np.moveaxis(np.asarray(result), -1, layout.channel_axis)
             for each in self._fitted(Row(row.label, result, row.truths), ports, Origin.ITEM):
-                yield replace(each, among=each.among * row.among)
+                yield replace(each, among=each.among * row.among, place=max(row.place, each.place, key=_size))
+
+
+def _size(place: tuple[int, int]) -> int:
+    return place[1]
 
 
 def _fills_axis_0(array: Any, port: Port) -> bool:

@@ -1,17 +1,19 @@
 """One pass over a source of data, as samples that are ready to run."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from quantizer._data.fitting import fits
+from quantizer._data.fitting import fits, fitted_shape
 from quantizer._data.normalization import Normalizer, colour_axis
 from quantizer._data.options import DataOptions, script_files
 from quantizer._data.rows import BatchTest, Cutter, Row
+from quantizer._data.sequences import Moment
 from quantizer._data.sources import Record, naming, open_source
 from quantizer._data.survey import (
     LEAST_SCANNED,
@@ -24,6 +26,7 @@ from quantizer._data.survey import (
 from quantizer._data.suspicion import Mentions, Suspicions
 from quantizer._errors import DataError, OptionError
 from quantizer._graph import EntryPoint, Model, Port, entry_points
+from quantizer._graph.state import StatePairs
 from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._text import counted
@@ -38,12 +41,13 @@ class Sample:
     count: int = 1
     truths: tuple[Any, ...] = ()  # The label of each of them, if the data has labels.
     pixels: Array | None = None  # Before normalization and with the channels last, if it is an image.
+    moment: Moment | None = None  # If its caller hands the model's state on.
 
     def cut_for(self, models: Iterable[Model]) -> list["Sample"]:
         """A batch goes row by row if one of these forms of its model has had the open batch fixed at 1."""
         lengths = {len(array) if array.ndim else 0 for array in self.arrays}
         is_open = all(port.tensor.dimensions[:1] == (-1,) for port in self.entry.inputs)
-        if not is_open or len(lengths) != 1 or (rows := lengths.pop()) < 2:
+        if self.moment or not is_open or len(lengths) != 1 or (rows := lengths.pop()) < 2:
             return [self]
         entries = (entry for model in models for entry in entry_points(model) if entry.key == self.entry.key)
         if not any(port.tensor.dimensions[:1] == (1,) for entry in entries for port in entry.inputs):
@@ -52,6 +56,26 @@ class Sample:
             Sample(f"sample {at} of {self.label}", self.entry, [array[at : at + 1] for array in self.arrays])
             for at in range(rows)
         ]
+
+
+class StateSource(Protocol):
+    """Supplies the inputs that are state. A view is an entry point with only those that the data holds."""
+
+    @property
+    def remarks(self) -> list[str]: ...
+
+    @property
+    def pairs(self) -> StatePairs: ...
+
+    def likely_views(self) -> list[EntryPoint]: ...
+
+    def read(
+        self, entry: EntryPoint, read: Callable[[EntryPoint], Iterator[Row]]
+    ) -> tuple[EntryPoint, Iterator[Row]]: ...
+
+    def completed(self, sample: Sample, place: tuple[int, int]) -> Sample: ...
+
+    def warnings(self) -> Iterator[Notice]: ...
 
 
 class SampleStream:
@@ -64,6 +88,7 @@ class SampleStream:
         normalizer: Normalizer,
         options: DataOptions,
         batch_test: BatchTest,
+        state: StateSource,
         *,
         skip_nonfinite: bool = False,
         class_names: Sequence[str] | None = None,
@@ -73,15 +98,15 @@ class SampleStream:
             raise OptionError("bgr needs a model that takes colour images")
         self._entries, self.normalizer, self._options = entries, normalizer, options
         self._skip_nonfinite, self._class_names = skip_nonfinite, class_names
-        self._batch_test = batch_test
+        self._batch_test, self.state = batch_test, state
         self._batch_verdicts: dict[tuple[Port, ...], bool] = {}
         self._cutter = Cutter(options, class_names, self._has_batch)
-        self._source = open_source(source, entries, options.samples, class_names)
+        self._source = open_source(source, [*entries, *state.likely_views()], options.samples, class_names)
         # A preprocess function may be slow, or give something else each time.
         self._to_reread = source if can_be_reread(source) and options.preprocess is None else None
         self.files = [*self._source.files, *script_files(options.preprocess)]
         self.ignored_files = self._source.ignored_files
-        self._taken: Counter[EntryPoint] = Counter()
+        self._taken: Counter[str | None] = Counter()  # By signature.
         self._skipped: dict[str, Mentions] = defaultdict(lambda: Mentions(10))  # By input.
         self._in_record: int | None = None
         self._is_calibration = skip_nonfinite and class_names is None
@@ -99,17 +124,17 @@ class SampleStream:
     @property
     def preparation(self) -> list[str]:
         """What was done to the samples so far, in words: each normalization, then the reader's remarks."""
-        return [*self.normalizer.used, *self._cutter.reader.remarks]
+        return [*self.normalizer.used, *self._cutter.reader.remarks, *self.state.remarks]
 
     def __iter__(self) -> Iterator[Sample]:
-        partial: dict[EntryPoint, list[Sample]] = defaultdict(list)
+        batches: dict[EntryPoint, list[Sample]] = defaultdict(list)
         while found := self._next_row():
             for sample in self._samples_of(*found):
                 size = _fixed_batch(sample)
-                partial[sample.entry].append(sample)
-                if len(partial[sample.entry]) >= size:
-                    yield _as_batch(partial.pop(sample.entry))
-        yield from map(_as_batch, partial.values())
+                batches[sample.entry].append(sample)
+                if len(batches[sample.entry]) >= size:
+                    yield _as_batch(batches.pop(sample.entry))
+        yield from map(_as_batch, batches.values())
         if not self._taken.total():
             causes = [f"input {name!r} holds NaN or infinity in every sample" for name in self._skipped]
             hint = " (a generator can be read only once)" if self._source.count is None else ""
@@ -140,13 +165,16 @@ class SampleStream:
             yield Notice("files-ignored", self._source.warning)
         yield from self._cutter.reader.warnings()
         yield from self._suspicions.warnings()
+        yield from self.state.warnings()
 
     def _is_full(self, entry: EntryPoint) -> bool:
-        return self._options.samples is not None and self._taken[entry] >= self._options.samples
+        return self._options.samples is not None and self._taken[entry.key] >= self._options.samples
 
     def _has_batch(self, ports: Sequence[Port], arrays: Sequence[Array]) -> bool:
         """The first item that raises the question settles it."""
-        if (key := tuple(ports)) not in self._batch_verdicts:
+        if (key := tuple(ports)) in self._cutter.stepwise:
+            return False
+        if key not in self._batch_verdicts:
             ready = [self.normalizer.unsettled(np.asarray(a), p) for a, p in zip(arrays, ports, strict=True)]
             self._batch_verdicts[key] = self._batch_test(ports, ready)
         return self._batch_verdicts[key]
@@ -165,20 +193,28 @@ class SampleStream:
             entries = self._entries_for(record)
             errors: list[DataError] = []
             for entry in entries:
-                rows = cutter.rows(record, entry.inputs)
                 try:
-                    first = list(islice(rows, 1))  # By then it is known whether the record fits.
+                    view, rows = self.state.read(entry, partial(self._begin, cutter, record, entry))
                 except DataError as error:
                     errors.append(error)
                     continue
-                for row in chain(first, rows) if not self._is_full(entry) else ():
-                    yield row, entry
+                for row in rows if not self._is_full(entry) else ():
+                    yield row, view
                     if self._is_full(entry):
                         break
             if len(errors) == len(entries):
                 raise errors[0]
             if all(map(self._is_full, self._entries)):
                 return
+
+    def _begin(self, cutter: Cutter, record: Record, entry: EntryPoint, view: EntryPoint) -> Iterator[Row]:
+        if view.inputs != entry.inputs:
+            cutter.stepwise.add(view.inputs)
+        rows = cutter.rows(record, view.inputs)
+        first = list(islice(rows, 1))  # By then it is known whether the record fits.
+        if view.inputs != entry.inputs and first and not all(map(_fills, first[0].values, view.inputs)):
+            raise DataError(f"{record.label}: with a state, each step must fill the model's fixed batch")
+        return chain(first, rows)
 
     def _next_row(self) -> tuple[Row, EntryPoint] | None:
         """Its normalization is settled."""
@@ -217,15 +253,19 @@ class SampleStream:
             if not np.isfinite(array).all():
                 self._skipped[port.name].add(row.label)
                 return
-        self._taken[entry] += 1
+        self._taken[entry.key] += 1
         self._suspicions.see(row.label, entry, arrays, is_image_file=row.is_image_file)
         sample = Sample(
             row.label, entry, arrays, truths=row.truths, pixels=_as_image(row.values, row.channel_axis)
         )
-        yield sample
-        for rival in rivals:
+        yield (sample := self.state.completed(sample, row.place))
+        for rival in rivals if not sample.moment else ():
             self.repeats += 1
             yield replace(sample, label=f"{row.label} (in a rival normalization)", arrays=rival)
+
+
+def _fills(values: Any, port: Port) -> bool:
+    return port.accepts(fitted_shape(values.shape, port) or ())
 
 
 def _as_image(arrays: list[Array], channel_axis: int | None) -> Array | None:

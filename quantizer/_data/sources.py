@@ -65,7 +65,8 @@ def naming(label: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(str(error) if label in str(error) else f"{label}: {error}") from error
+        error.args = (str(error) if label in str(error) else f"{label}: {error}",)
+        raise
     except OSError as error:
         raise DataError(f"cannot read {error.filename or label}: {error.strerror or error}") from error
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from quantizer._data import Sample
+from quantizer._data.sequences import state_outputs
 from quantizer._numerics import Array
 
 
 def class_scores(sample: Sample, outputs: Sequence[Array]) -> Array | None:
-    """One row for each sample, if the first output is a vector."""
+    """One row for each sample, if the first output that is no state is a vector."""
     rows = len(sample.arrays[0]) if sample.is_batch else 1
-    first = outputs[0]
+    first = next(array for at, array in enumerate(outputs) if at not in state_outputs(sample))
     is_vector = first.ndim > 0 and first.shape[-1] > 1 and first.size == rows * first.shape[-1]
     return first.reshape(rows, -1)[: sample.count] if is_vector else None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer._data import Sample
+from quantizer._data.sequences import are_sequences, state_outputs
 from quantizer._evaluation.detection.tally import BoxTally, box_loss
 from quantizer._evaluation.errors import comparable, decibels
 from quantizer._evaluation.heads import Head, heads_of
@@ -105,13 +106,19 @@ class Judge:
         self._boxes = BoxTally(reference.detector) if reference.detector else None
         self._worst: list[tuple[float, int, Sample]] = []
         self._count = 0
+        self._states: set[tuple[str | None, int]] = (
+            set()
+        )  # Outputs that were fed back, and so need no figure.
 
     def add(self, sample: Sample, wanted: Sequence[Array], got: Sequence[Array]) -> None:
         """The arrays are those of `Runner.run_to_judge`."""
+        if are_sequences([sample]):
+            self._states |= {(sample.entry.key, at) for at in state_outputs(sample)}
         sqnrs = [
             tally.add(sample, wanted[tally.head.position], got[tally.head.position])
             for tally in self._tallies[sample.entry.key]
-            if all(np.array_equal(wanted[at], got[at]) for at in tally.head.indices)
+            if (sample.entry.key, tally.head.position) not in self._states
+            and all(np.array_equal(wanted[at], got[at]) for at in tally.head.indices)
         ]
         if self._boxes:
             self._boxes.add(sample, wanted, got)
@@ -131,7 +138,7 @@ class Judge:
             )
             for key, tallies in self._tallies.items()
             for tally in tallies
-            if tally.samples
+            if tally.samples and (key, tally.head.position) not in self._states
         ]
 
     @property

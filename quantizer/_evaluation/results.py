@@ -95,6 +95,16 @@ class WorstSample:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ErrorOverTime:
+    """One output of a model with state. Each figure is of all sequences, from its step up to the next one."""
+
+    name: str
+    signature: str | None
+    steps: list[int]
+    sqnr_db: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelFigures:
     name: str
     bytes: int
@@ -117,3 +127,4 @@ class QuantizedFigures(ModelFigures):
     layers: list[LayerErrors] = field(default_factory=list)
     unmatched: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    over_time: list[ErrorOverTime] = field(default_factory=list)

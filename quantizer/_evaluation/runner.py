@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from quantizer._data import Sample
+from quantizer._data.sequences import OwnState
 from quantizer._errors import ModelError
 from quantizer._evaluation.detection.detectors import Detector
 from quantizer._evaluation.detection.recognition import recognize
@@ -55,11 +56,12 @@ def single_samples(sample: Sample, outputs: Sequence[Array]) -> list[list[Array]
 class Runner:
     """Inputs and outputs are in the order of the model that the samples were read for.
 
-    A fused recurrent layer starts each sample from zero, as in calibration.
+    A fused recurrent layer starts each sample from zero, as in calibration. A state that the caller
+    hands on is this model's own, as long as the samples are consecutive steps.
     """
 
     def __init__(self, model: Model, content: Content, device: str = "litert") -> None:
-        self.model = model
+        self.model, self._state = model, OwnState()
         self._entries = {entry.key: entry for entry in entry_points(model)}
         self._inner = {entry: inner_tensors(entry.graph) for entry in self._entries.values()}
         running = with_inner_outputs(model)
@@ -92,7 +94,9 @@ class Runner:
 
     def inputs_for(self, sample: Sample) -> list[Array]:
         ports = self.entry_for(sample).inputs
-        by_position = dict(zip(counterparts(sample.entry.inputs, ports), sample.arrays, strict=True))
+        by_position = dict(
+            zip(counterparts(sample.entry.inputs, ports), self._state.inputs(sample), strict=True)
+        )
         for position, port in enumerate(ports):
             if by_position[position].shape != port.tensor.shape and not port.accepts(
                 by_position[position].shape
@@ -116,7 +120,11 @@ class Runner:
         """In this model's own order."""
         entry = self.entry_for(sample)
         tensors = [*entry.graph.outputs, *self._inner[entry]]
-        return list(map(real_values, self._steps[entry](self.inputs_for(sample)), tensors))
+        results = list(map(real_values, self._steps[entry](self.inputs_for(sample)), tensors))
+        if sample.moment:
+            own = entry.outputs[: len(sample.entry.outputs)]  # A trial adds further ones.
+            self._state.keep(sample, [results[at] for at in counterparts(sample.entry.outputs, own)])
+        return results
 
     def latency_ms(self, sample: Sample) -> float:
         step, inputs, times = self._steps[self.entry_for(sample)], self.inputs_for(sample), []

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantizer._graph.graph import Graph
 from quantizer._graph.node import Node
+from quantizer._graph.state import StatePairs
 from quantizer._graph.tensor import Buffer, Tensor
 
 _POSITIONAL_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies", "ONE_op_table")
@@ -31,6 +32,7 @@ class Model:
     archive: bytes = b""  # The appended ZIP of labels and vocabularies.
     extras: dict[str, Any] = field(default_factory=dict)  # Fields that only the file format reads.
     format: str = "tflite"  # Or "circle": what it was read from, and is written as.
+    states: StatePairs = field(default_factory=dict)  # What its caller hands on, once that is known.
 
     def nodes(self) -> Iterator[Node]:
         for graph in self.graphs:

@@ -14,10 +14,11 @@ from quantizer._files import StrPath
 from quantizer._notices import Notice, logged
 from quantizer._parallel.workers import Workers
 from quantizer._pipeline.forms import prepared_forms
-from quantizer._pipeline.gathering import earlier_conventions, gather, unused_data_options
+from quantizer._pipeline.gathering import earlier_conventions, earlier_pairs, gather, unused_data_options
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.samples import open_samples
 from quantizer._pipeline.saved import Saved, lasting_names
+from quantizer._pipeline.state import Pairing
 
 
 def calibrate(
@@ -36,7 +37,9 @@ def calibrate(
     stream = (
         None
         if calib is None
-        else open_samples(original, calib, reading, skip_nonfinite=True, earlier=earlier)
+        else open_samples(
+            original, calib, reading, skip_nonfinite=True, earlier=earlier, pairs=earlier_pairs(saved)
+        )
     )
 
     forms, left_out = prepared_forms(model, target)
@@ -49,12 +52,16 @@ def calibrate(
             key: Form(_names(form, original), own)
             for (key, form), own in zip(forms.items(), observers, strict=True)
         },
-        [KeptSample(s.label, keys.index(s.entry.key), s.arrays, s.is_batch, s.count) for s in data.samples],
+        [
+            KeptSample(s.label, keys.index(s.entry.key), s.arrays, s.is_batch, s.count, s.moment)
+            for s in data.samples
+        ],
         min([keep, *(each.summary.keep for each in saved if each.summary.lacks_samples(keep))]),
         data.seen,
         data.ignored_files,
         data.normalization,
         data.warnings,
+        Pairing(original, reading.state_names, earlier_pairs(saved, stream)).pairs,
     )
 
     warnings = [*data.warnings, *(() if stream else unused_data_options(reading))]

@@ -10,12 +10,14 @@ from quantizer._data import DataOptions, Sample
 from quantizer._evaluation import Runner, SampleKeeper
 from quantizer._evaluation.accuracy import AccuracyTally
 from quantizer._evaluation.advice import advise
+from quantizer._evaluation.drift import Drift
 from quantizer._evaluation.judge import Judge
 from quantizer._evaluation.layers import analyse_layers
 from quantizer._evaluation.preprocessing import check_float_model
 from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
 from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._graph import entry_points
+from quantizer._graph.state import StatePairs
 from quantizer._notices import Notice, code_of, logged
 from quantizer._numerics import Array
 from quantizer._parallel.workers import Workers
@@ -25,6 +27,7 @@ from quantizer._pipeline.normalization import recorded_in
 from quantizer._pipeline.progress import with_progress
 from quantizer._pipeline.running_models import open_runners, run_models
 from quantizer._pipeline.samples import open_samples
+from quantizer._pipeline.state import by_names, encodings_of, recorded_state
 from quantizer._planning import verify
 from quantizer._reporting.comparison import Comparison
 from quantizer._reporting.html import thumbnail
@@ -46,13 +49,14 @@ def compare(
         skip_nonfinite=True,
         with_labels=True,
         earlier=recorded_in(*modules),
+        pairs=recorded_state(job.reference.module, *modules),
     )
     if report:
         sources = (file for model in (job.reference, *job.candidates) for file in model.sources)
         check_destination(report, [*sources, *stream.files, *profiles])
     with closing(with_progress(stream, "Comparing")) as feed:
         result = job.run(part for each in feed for part in each.cut_for(modules))
-    warnings = logged([*result.warnings, *stream.warnings()])
+    warnings = logged([*result.warnings, *stream.warnings(), *_split_states(job, stream.state.pairs)])
     result = replace(
         result,
         normalization=stream.preparation,
@@ -62,6 +66,18 @@ def compare(
     if report:
         write_atomically(report, result.to_html().encode())
     return result
+
+
+def _split_states(job: "ComparisonJob", pairs: StatePairs) -> Iterator[Notice]:
+    for file in job.candidates if pairs else ():
+        for ports in encodings_of(file.module, by_names(file.module, job.reference.module, pairs)).values():
+            if len(ports) > 1:
+                ends = " and ".join(f"{p.name!r} ({p.tensor.qparams or p.tensor.dtype})" for p in ports[:2])
+                yield Notice(
+                    "state-encodings-differ",
+                    f"In {file.name or 'the quantized model'}, {ends} are one state. "
+                    "It was converted at each step, and firmware that copies its bytes goes wrong.",
+                )
 
 
 @dataclass(frozen=True)
@@ -81,6 +97,7 @@ class ComparisonJob:
         module = runners[0].model
         tallies = [AccuracyTally(self.label_offset) for _ in runners]
         judges = [Judge(runners[0], runner) for runner in runners[1:]]
+        drifts = [Drift() for _ in judges]
         keeper = SampleKeeper(in_order=has_state(module), limit=_SAMPLES_KEPT)
         all_outputs: list[list[dict[str, Array]]] = [[] for _ in runners]
         labels = []
@@ -89,8 +106,9 @@ class ComparisonJob:
                 tally.add(sample, results[0], outputs)
                 if self.metric:
                     kept += outputs_by_sample(sample, outputs)
-            for judge, outputs in zip(judges, results[1:], strict=True):
+            for judge, drift, outputs in zip(judges, drifts, results[1:], strict=True):
                 judge.add(sample, results[0], outputs)
+                drift.add(sample, results[0], outputs)
             labels += (list(sample.truths) or [None] * sample.count) if self.metric else []
 
         kept_samples = keeper.samples
@@ -106,6 +124,8 @@ class ComparisonJob:
                 models, self._default_names(), runners, tallies, all_outputs, strict=True
             )
         ]
+        for own, drift in zip(figures[1:], drifts, strict=True):
+            own["over_time"] = drift.curves()
         obstacle = (
             "the model keeps state between samples" if has_state(module) else obstacle_to_stepping(module)
         )
@@ -115,7 +135,7 @@ class ComparisonJob:
             if obstacle and self.layers
             else []
         )
-        if self.workers.are_asked_for and has_state(module):
+        if self.workers.are_asked_for and (has_state(module) or kept_samples[0].moment):
             text = "The samples ran one after another, since the model keeps state between them."
             warnings.append(Notice("ran-in-one-thread", text))
         subset = (

@@ -9,6 +9,8 @@ from quantizer._calibration import Observer, choose_ranges, observer_for, watche
 from quantizer._data import DataOptions, Sample, SampleStream, is_remark
 from quantizer._data.conventions import Convention, conventions_in
 from quantizer._evaluation import SampleKeeper
+from quantizer._evaluation.stretches import StretchKeeper
+from quantizer._graph.state import StatePairs
 from quantizer._notices import Notice, code_of
 from quantizer._numerics.statistics import Observed
 from quantizer._parallel.workers import Workers
@@ -81,12 +83,17 @@ def earlier_conventions(saved: Sequence[Saved], stream: SampleStream | None = No
     return conventions_in([*lines, *(stream.settled() if stream else ())])
 
 
+def earlier_pairs(saved: Sequence[Saved], stream: SampleStream | None = None) -> StatePairs:
+    """Those of the model's state, as far as the calibration data has shown them."""
+    return stream.state.pairs if stream else next(filter(None, (each.summary.states for each in saved)), {})
+
+
 def unused_data_options(reading: DataOptions) -> list[Notice]:
     """The warning, if any, for a run that reads no data."""
     given = [
         f"--{name.replace('_', '-')}"
         for name, value in vars(reading).items()
-        if value is not None and value is not False
+        if value is not None and value is not False and name != "state"
     ]
     return (
         [Notice("unused-option", f"{', '.join(given)} had no effect, since no data was read")]
@@ -110,10 +117,14 @@ def gather(
     totals = [[observer_for(method) for method in own] for own in forms.values()]
     in_order = has_state(model)
     keeper = SampleKeeper(in_order=in_order, limit=keep)
+    stretches = StretchKeeper(0 if in_order else keep)
     ignored_files, repeats, parts, warnings = 0, 0, [], []
     for each in saved:
         merge_observers(totals, [each.observers(form, methods) for form, methods in forms.items()])
         keeper.merge(SampleKeeper.restored(each.samples, each.summary.seen, in_order=in_order, limit=keep))
+        for sample in each.samples:
+            if sample.moment and sample.moment.is_in_stretch:
+                stretches.add(sample)
         ignored_files += each.summary.ignored_files
         parts.append(Part(each.origin, each.summary.normalization, extent_of(each.samples)))
         # What was said of a part, such as that it has too few samples, may not hold of the whole.
@@ -124,7 +135,7 @@ def gather(
         ]
     if stream is not None:
         with closing(with_progress(stream, "Calibrating")) as feed:
-            merge_observers(totals, observe(forms, keeper.watch(feed), workers))
+            merge_observers(totals, observe(forms, stretches.watch(keeper.watch(feed)), workers))
         ignored_files += stream.ignored_files
         parts.append(Part("the data", stream.preparation, stream.extent))
         repeats = stream.repeats
@@ -134,4 +145,5 @@ def gather(
     warnings += check_normalizations(parts)
     used = sorted({line for part in parts for line in part.lines}, key=lambda line: (is_remark(line), line))
     seen = keeper.seen - repeats
-    return totals, SeenData(keeper.samples, seen, ignored_files, used, list(dict.fromkeys(warnings)))
+    samples = stretches.after(keeper.samples, seen)
+    return totals, SeenData(samples, seen, ignored_files, used, list(dict.fromkeys(warnings)))

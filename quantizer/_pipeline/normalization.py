@@ -22,10 +22,11 @@ from quantizer._data.conventions import (
 from quantizer._data.normalization import Question
 from quantizer._errors import DataError
 from quantizer._formats import convert_model
-from quantizer._graph import Buffer, Model, Tensor, entry_points
+from quantizer._graph import Buffer, EntryPoint, Model, Tensor, entry_points
 from quantizer._numerics import Array
 from quantizer._ops import definition_of
 from quantizer._passes import legalize, prepare_for_quantizing
+from quantizer._pipeline.feedback import state_for
 from quantizer._pipeline.optimize import evaluate_constant
 
 _METADATA = "image_normalization"  # In a quantized file: the flags of the convention that was worked out.
@@ -114,11 +115,14 @@ def _ranked(
 ) -> tuple[dict[Convention, float], Misfits]:
     """How much less likely each candidate is than the best, which comes first, and what told."""
     meter = _meter_for(model, question)
+    entry = next(each for each in entry_points(model) if each.key == question.entry.key)
     responses: dict[Convention, list[Response]] = {each: [] for each in candidates}
     dropped: dict[Convention, float] = {}
     for part, limit in _ROUNDS:
         for each, own in responses.items():
-            own += [meter.response_to(_filled(row, question)) for row in question.inputs_with(each, part)]
+            own += [
+                meter.response_to(_filled(row, question, entry)) for row in question.inputs_with(each, part)
+            ]
         found = misfits(meter, responses)
         gaps = _gaps(found.by_convention, question)
         dropped |= {each: gap for each, gap in gaps.items() if gap > limit}
@@ -143,12 +147,13 @@ def _meter_for(model: Model, question: Question) -> ResponseMeter:
     return ResponseMeter(copy, next(each for each in entry_points(copy) if each.key == question.entry.key))
 
 
-def _filled(arrays: Sequence[Array], question: Question) -> list[Array]:
-    """One sample is repeated to fill a fixed batch."""
-    return [
-        array if port.accepts(array.shape) else np.repeat(array, port.tensor.shape[0], axis=0)
+def _filled(arrays: Sequence[Array], question: Question, entry: EntryPoint) -> list[Array]:
+    """One sample is repeated to fill a fixed batch. Inputs that the data lacks are state, and zero."""
+    given = {
+        port.name: array if port.accepts(array.shape) else np.repeat(array, port.tensor.shape[0], axis=0)
         for array, port in zip(arrays, question.entry.inputs, strict=True)
-    ]
+    }
+    return [given[port.name] if port.name in given else state_for(port) for port in entry.inputs]
 
 
 def _undecided(cause: str, candidates: Sequence[Convention], question: Question) -> DataError:

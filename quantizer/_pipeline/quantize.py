@@ -19,6 +19,7 @@ from quantizer._pipeline.gathering import (
     KEPT_SAMPLES,
     calibration_for,
     earlier_conventions,
+    earlier_pairs,
     unused_data_options,
 )
 from quantizer._pipeline.goals import Aim, spooled
@@ -27,6 +28,7 @@ from quantizer._pipeline.preparation import prepare
 from quantizer._pipeline.recipes import Recipe
 from quantizer._pipeline.samples import open_samples
 from quantizer._pipeline.saved import Saved
+from quantizer._pipeline.state import Pairing, set_state
 from quantizer._pipeline.summary import page, report_on
 from quantizer._pipeline.tuning import Tuner
 from quantizer._pipeline.verdict import verdict_on, verdict_without_data
@@ -83,6 +85,7 @@ def quantize(
         workers=request.workers,
         keep=keep,
     )
+    set_state(module, Pairing(module, request.reading.state_names, earlier_pairs(saved, inputs.calib)).pairs)
     plan = Plan(settings, calibration.observed, choices=choices)
     cut_masks(module, plan)
 
@@ -124,7 +127,7 @@ def _open_inputs(
     if calib is None and not saved and needs_ranges:
         raise DataError(_why_data_is_needed(request.settings))
     # For the prepared model, since the target may have fixed an open batch, and then batches must be cut up.
-    opened = partial(open_samples, module.copy(), skip_nonfinite=True)
+    opened = partial(open_samples, module.copy(), skip_nonfinite=True, pairs=earlier_pairs(saved))
     stream = None if calib is None else opened(calib, reading, earlier=earlier_conventions(saved))
     labelled = None
     if aim.data is not None:

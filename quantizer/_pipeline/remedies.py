@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantizer._data import Sample
+from quantizer._data.sequences import state_outputs
 from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import Judge, Judgement
 from quantizer._evaluation.runner import encoded, real_values
@@ -65,10 +66,16 @@ def _rounding_alone(check: Check, file: Runner, samples: Sequence[Sample], side:
     tally = Judge(exact, other)
     for sample in samples:
         entry, wanted = file.entry_for(sample), exact.run_to_judge(sample)
+        pairs = sample.moment.pairs if sample.moment else ()  # A repair can widen those.
         if side == "input":
-            got = other.run_to_judge(replace(sample, arrays=list(map(_rounded, sample.arrays, entry.inputs))))
+            arrays = list(map(_rounded, sample.arrays, entry.inputs))
+            for at in (pair.input for pair in pairs if pair.input is not None):
+                arrays[at] = sample.arrays[at]
+            got = other.run_to_judge(replace(sample, arrays=arrays))
         else:
             got = [*map(_rounded, wanted, entry.outputs), *wanted[len(entry.outputs) :]]
+            for at in state_outputs(sample):
+                got[at] = wanted[at]
         tally.add(sample, wanted, got)
     return tally.judgements()
 

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from quantizer._data import DataOptions, SampleStream
+from quantizer._data.sequences import OwnState
 from quantizer._errors import DataError
+from quantizer._evaluation.runner import encoded, real_values
 from quantizer._graph import EntryPoint, Tensor
 from quantizer._numerics import Array
 from quantizer._pipeline.loading import ModelFile
@@ -28,11 +30,17 @@ _FEWEST_RUNS = 5
 def run_all(run: Run, stream: SampleStream) -> tuple[int, dict[str, Array]]:
     """The number of samples, and each output with the sample as axis 0 in place of the batch axis."""
     rows: dict[str, list[Array]] = defaultdict(list)
-    count = 0
+    count, state = 0, OwnState()
     for sample in with_progress(stream, "Running"):
         count += sample.count
         batch = sample.arrays[0].shape[:1] if sample.is_batch else (1,)
-        for name, value in run(sample.arrays, signature=sample.entry.key).items():
+        inputs = [
+            encoded(a, p.tensor) for a, p in zip(state.inputs(sample), sample.entry.inputs, strict=True)
+        ]
+        outputs = run(inputs, signature=sample.entry.key)
+        if sample.moment:
+            state.keep(sample, [real_values(outputs[p.name], p.tensor) for p in sample.entry.outputs])
+        for name, value in outputs.items():
             rows[name] += list(value[: sample.count]) if value.shape[:1] == batch else [value]
     arrays = {}
     for name, values in rows.items():
@@ -79,7 +87,7 @@ def sample_inputs(
 ) -> list[Array]:
     """The first sample, or else random values in the stored shapes."""
     if data:
-        return next(iter(open_samples(model.module, data, reading, entries=[entry]))).arrays
+        return next(iter(open_samples(model.module, data, reading, entries=[entry], runs_model=False))).arrays
     for port in entry.inputs:
         if -1 in port.tensor.dimensions[1:]:
             shape = list(port.tensor.dimensions)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 from quantizer import _graph
@@ -37,9 +38,12 @@ def run_models(
     samples: Iterable[Sample],
     workers: Workers,
 ) -> Iterator[tuple[Sample, Outputs]]:
+    rest = iter(samples)
+    first = list(islice(rest, 2))  # The data may show a state only in its second sample.
+    samples, is_in_order = chain(first, rest), any(sample.moment for sample in first)
     if workers.jobs == 1 and not workers.are_asked_for:
         yield from ((sample, [runner.run_to_judge(sample) for runner in runners]) for sample in samples)
-    elif not workers.are_asked_for or any(has_state(runner.model) for runner in runners):
+    elif not workers.are_asked_for or is_in_order or any(has_state(runner.model) for runner in runners):
         yield from _side_by_side(runners, samples)
     else:
         with workers.pool(default_jobs=1) as pool:

@@ -10,8 +10,11 @@ from quantizer._data.conventions import Convention
 from quantizer._formats import input_normalizations, input_sample_rate
 from quantizer._formats.archive import class_names
 from quantizer._graph import EntryPoint, Model, entry_points
+from quantizer._graph.state import StatePairs
 from quantizer._pipeline.batch_axis import keeps_rows_apart
+from quantizer._pipeline.feedback import Feedback
 from quantizer._pipeline.normalization import choose_normalization
+from quantizer._pipeline.state import Pairing
 
 
 def open_samples(
@@ -23,10 +26,13 @@ def open_samples(
     skip_nonfinite: bool = False,
     with_labels: bool = False,
     earlier: Sequence[Convention] = (),
+    pairs: StatePairs | None = None,
+    runs_model: bool = True,
 ) -> SampleStream:
     """With `skip_nonfinite` and without labels, the samples are checked as calibration data.
 
     `earlier` are the conventions that were worked out for this model on other data, which then hold here too.
+    So do the `pairs` of its state. Without `runs_model`, the caller hands that state on itself.
     """
     options = (options or DataOptions()).with_stated_rate(input_sample_rate(model))
     entries, by_position = entries or entry_points(model), input_normalizations(model)
@@ -40,8 +46,16 @@ def open_samples(
     normalizer = Normalizer(options, stated, partial(choose_normalization, model, earlier))
     classes = class_names(model.archive) if with_labels else None
     batch_test = partial(keeps_rows_apart, model)
+    state = Feedback(model, entries, Pairing(model, options.state_names, pairs), runs_model=runs_model)
     return SampleStream(
-        source, entries, normalizer, options, batch_test, skip_nonfinite=skip_nonfinite, class_names=classes
+        source,
+        entries,
+        normalizer,
+        options,
+        batch_test,
+        state,
+        skip_nonfinite=skip_nonfinite,
+        class_names=classes,
     )
 
 

@@ -10,6 +10,7 @@ from quantizer._calibration.fingerprint import fingerprint
 from quantizer._calibration.summary import Summary
 from quantizer._data import Sample
 from quantizer._errors import DataError
+from quantizer._graph.state import StatePair
 from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._parallel.workers import Workers
@@ -61,13 +62,31 @@ class Saved:
         return [by_name.get(name) for name in lasting_names(watched_tensors(form))]
 
     def _tied_samples(self, entries: list[_graph.EntryPoint]) -> list[Sample]:
+        by_key = {entry.key: entry for entry in entries}
+        states = [(by_key.get(key), pairs) for key, pairs in self.summary.states.items()]
+        states += [
+            (e, s.moment.pairs) for s in self.summary.samples if s.moment for e in entries[s.entry :][:1]
+        ]
+        if not all(entry and _has_ends(entry, pair) for entry, pairs in states for pair in pairs):
+            raise DataError(f"{self.origin} is damaged: a state in it does not fit the model")
         samples = []
         for kept in self.summary.samples:
             ports = entries[kept.entry].inputs if kept.entry < len(entries) else None
             if ports is None or len(ports) != len(kept.arrays) or not all(map(_fits, ports, kept.arrays)):
                 raise DataError(f"{self.origin} is damaged: a sample in it does not fit the model")
-            samples.append(Sample(kept.label, entries[kept.entry], kept.arrays, kept.is_batch, kept.size))
+            samples.append(
+                Sample(
+                    kept.label, entries[kept.entry], kept.arrays, kept.is_batch, kept.size, moment=kept.moment
+                )
+            )
         return samples
+
+
+def _has_ends(entry: _graph.EntryPoint, pair: StatePair) -> bool:
+    return pair.input in (None, *range(len(entry.inputs))) and pair.output in (
+        None,
+        *range(len(entry.outputs)),
+    )
 
 
 def _fits(port: _graph.Port, values: Array) -> bool:

@@ -21,7 +21,7 @@ from quantizer._pipeline.verdict import Verdict
 from quantizer._planning import Plan
 from quantizer._planning.precision import computes_in_float
 from quantizer._reporting import FallbackOperator, OutputFidelity, Report
-from quantizer._reporting.report import Goal, MethodGain, SkippedLayer
+from quantizer._reporting.report import Goal, MethodGain, SkippedLayer, StateEncoding
 
 
 def report_on(
@@ -59,6 +59,7 @@ def report_on(
             for each in tuning.methods
         ],
         goal=goal,
+        states=_states(file.model),
         checked_samples=verdict.samples,
         is_conclusive=verdict.is_conclusive,
         outputs=_output_figures(verdict.figures),
@@ -67,6 +68,22 @@ def report_on(
         warnings=list(map(str, warnings)),
         warning_codes=list(map(code_of, warnings)),
     )
+
+
+def _states(model: _graph.Model) -> list[StateEncoding]:
+    return [
+        StateEncoding(
+            signature=entry.key,
+            output=None if out is None else entry.outputs[out].name,
+            input=None if at is None else entry.inputs[at].name,
+            type=str(tensor.dtype),
+            scale=tensor.params.scale if tensor.is_quantized else None,
+            zero_point=tensor.params.zero_point if tensor.is_quantized else None,
+        )
+        for entry in _graph.entry_points(model)
+        for _, out, at in model.states.get(entry.key, ())
+        for tensor in [entry.graph.inputs[at or 0] if out is None else entry.graph.outputs[out]]
+    ]
 
 
 def _output_figures(judgements: Sequence[Judgement]) -> list[OutputFidelity]:

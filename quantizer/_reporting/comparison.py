@@ -1,14 +1,17 @@
 """The result of a comparison, and its view in a terminal. schema/comparison.schema.json describes it."""
 
+import math
 import textwrap
 from dataclasses import asdict, dataclass, field
+from statistics import median
 from typing import Any, Literal
 
-from quantizer._evaluation.results import Errors, ModelFigures, OutputErrors, QuantizedFigures
+from quantizer._evaluation.results import ErrorOverTime, Errors, ModelFigures, OutputErrors, QuantizedFigures
 from quantizer._text import counted, printable, shorten, size_text, table
 
 _COLUMNS = 100
 _LAYERS_SHOWN = 5
+_BARS, _LONGEST_BAR = 8, 60  # A mark for each dB.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,8 +120,19 @@ def _filled(header: list[str], rows: list[list[str]]) -> list[list[str]]:
     return [[row[at] for at in filled] for row in (header, *rows)]
 
 
+def _plot(curve: ErrorOverTime) -> list[str]:
+    """Each bar is the median of some points."""
+    size = math.ceil(len(curve.steps) / _BARS)
+    bars = [
+        (curve.steps[at], median(curve.sqnr_db[at : at + size])) for at in range(0, len(curve.steps), size)
+    ]
+    rows = [[f"from step {step}", number(db), "#" * round(min(db, _LONGEST_BAR))] for step, db in bars]
+    return ["", f"SQNR in dB of {shorten(curve.name)} over time, with the model's own state", *table(rows)]
+
+
 def _details(model: QuantizedFigures) -> list[str]:
     lines = table(output_rows(model, name_width=32))
+    lines += [line for curve in model.over_time for line in _plot(curve)]
     if ranked := [layer for layer in model.layers if layer.effect_db is not None][:_LAYERS_SHOWN]:
         header = ["#", "operator", "layer", "effect", "weights", "activ.", "own", "clipped", "levels"]
         rows = [

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from quantizer._evaluation.results import Histogram, LayerErrors
+from quantizer._evaluation.results import ErrorOverTime, Histogram, LayerErrors
 from quantizer._numerics import Array
 from quantizer._reporting import comparison as views
 from quantizer._text import printable, shorten
@@ -43,6 +43,7 @@ def render(comparison: Comparison) -> str:
         views=views,
         shorten=shorten,
         points=_points,
+        over_time=_over_time,
         bars=_bars,
         chart={"width": CHART_WIDTH, "height": CHART_HEIGHT, "top": CHART_TOP_DB},
     )
@@ -54,12 +55,24 @@ def _points(layers: list[LayerErrors], figure: str) -> list[tuple[float, float, 
     return [
         (
             round(CHART_WIDTH * layer.depth / deepest, 1),
-            round(CHART_HEIGHT * (1 - min(max(db, 0) / CHART_TOP_DB, 1)), 1),
+            _height(db),
             layer,
         )
         for layer in sorted(layers, key=lambda layer: layer.depth)
         if (db := getattr(layer, figure)) is not None
     ]
+
+
+def _height(db: float) -> float:
+    return round(CHART_HEIGHT * (1 - min(max(db, 0) / CHART_TOP_DB, 1)), 1)
+
+
+def _over_time(curve: ErrorOverTime) -> str:
+    """The points of an SVG line."""
+    return " ".join(
+        f"{CHART_WIDTH * step / curve.steps[-1]:.1f},{_height(db)}"
+        for step, db in zip(curve.steps, curve.sqnr_db, strict=True)
+    )
 
 
 def _bars(histogram: Histogram) -> str:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from quantizer._evaluation.results import JudgedOutput
 from quantizer._text import counted, printable, shorten, size_text, table
 
-_REPAIRS_SHOWN = 8
+_REPAIRS_SHOWN = _STATES_SHOWN = 8
+_STATE = "state: "  # Starts the remark on how the data was read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,24 @@ class Goal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StateEncoding:
+    """A state in one signature, which may only write it or only read it. All its ends have this encoding."""
+
+    signature: str | None
+    output: str | None
+    input: str | None
+    type: str
+    scale: float | None
+    zero_point: int | None
+
+    def __str__(self) -> str:
+        ends = " -> ".join(shorten(name) for name in (self.output, self.input) if name)
+        return f"{ends}: {self.type}" + f", scale {self.scale or 0:.4g}, zero point {self.zero_point}" * bool(
+            self.scale
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What quantizing did. `str()` gives the summary that the command prints."""
 
@@ -95,6 +114,7 @@ class Report:
     warning_codes: list[str] = field(default_factory=list)  # One for each warning. They never change.
     is_conclusive: bool = True  # Whether enough samples were held out for `outputs` to mean something.
     problems: list[str] = field(default_factory=list)  # Why the default goal was missed, and what would help.
+    states: list[StateEncoding] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -116,7 +136,8 @@ def summary(report: Report) -> str:
     sections = {
         "Calibration": [calibration + f", {report.ranges} ranges" * bool(_integer_operators(report))]
         * bool(report.samples),
-        "Normalization": report.normalization,
+        "Normalization": [line for line in report.normalization if not line.startswith(_STATE)],
+        "State": _state_lines(report),
         "Size": [f"{size_text(report.float_bytes)} -> {size_text(report.quantized_bytes)} ({share:.0%})"],
         "Operators": [
             ", ".join([*_integer_operators(report), f"{report.float_operators} in float"]),
@@ -134,6 +155,13 @@ def summary(report: Report) -> str:
     }
     rows = [("" if at else title, line) for title, lines in sections.items() for at, line in enumerate(lines)]
     return printable("\n".join(table(rows)))
+
+
+def _state_lines(report: Report) -> list[str]:
+    remarks = [line.removeprefix(_STATE) for line in report.normalization if line.startswith(_STATE)]
+    states = list(dict.fromkeys(str(each) for each in report.states if each.scale or not remarks))
+    more = len(states) - _STATES_SHOWN
+    return remarks + states[:_STATES_SHOWN] + [f"and {more} more (see --json)"] * (more > 0)
 
 
 def _output_lines(report: Report) -> Iterator[str]:

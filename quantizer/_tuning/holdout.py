@@ -9,6 +9,7 @@ from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import ENOUGH_SAMPLES
 from quantizer._calibration import Calibrator, watched_tensors
 from quantizer._data import Sample
+from quantizer._data.sequences import are_sequences
 from quantizer._evaluation.rarity import unusual_samples
 from quantizer._graph import Tensor
 from quantizer._numerics import DType, Range
@@ -38,15 +39,20 @@ class Split:
 
 
 def split(samples: Sequence[Sample], *, has_state: bool = False, saw_more: bool = False) -> Split:
-    """The last samples of each signature are held out. Their order is by chance, or by time with state."""
-    held_out: list[Sample] = []
+    """The last samples of each signature are held out. Their order is by chance, or by time with state.
+
+    Where there are stretches of a sequence, those are held out instead, since only they show drift.
+    """
+    stretches = [sample for sample in samples if sample.moment and sample.moment.is_in_stretch]
+    held_out = list(stretches)
     unusual: list[Sample] = []
     for key in dict.fromkeys(sample.entry.key for sample in samples):
         own = [sample for sample in samples if sample.entry.key == key]
-        rare = [] if has_state else unusual_samples(own)
-        typical = _without(own, rare)
+        singles = _without(own, stretches)
+        rare = [] if has_state else unusual_samples(singles)
+        typical = _without(singles, rare)
         count = max(len(typical) // 4, min(len(typical) * 2 // 5, 16), 1)
-        held_out += [*typical[-count:], *rare[1::2]]
+        held_out += [*(typical[-count:] if len(singles) == len(own) else ()), *rare[1::2]]
         unusual += rare
     # The methods' quick trials take only the first samples.
     fitted = _without([*unusual[:_UNUSUAL_FIRST], *_without(samples, unusual[:_UNUSUAL_FIRST])], held_out)
@@ -72,13 +78,15 @@ class RangesSet:
         for sample in parts.warm_up:
             calibrator.add(sample)
         calibrator.take()
+        is_stretched = are_sequences(parts.held_out)
         for sample in parts.typical(parts.held_out):
             calibrator.add(sample)
             for tensor, observer in zip(tensors, calibrator.take(), strict=True):
                 if (span := observer.extremes) and (seen := observed.get(tensor)) and seen.highest:
                     self._spans[tensor].append(span)
                     if _within(seen, [span]) != Range(seen.lowest[0], seen.highest[0]):
-                        self.setting_none = _without(self.setting_none, [sample])
+                        # A stretch with a gap would start again from the float model's state.
+                        self.setting_none = [] if is_stretched else _without(self.setting_none, [sample])
 
     def undone(self) -> Candidate:
         """With the ranges that calibration would have found without them, or else the candidate as it is."""

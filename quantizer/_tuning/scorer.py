@@ -12,6 +12,7 @@ import numpy as np
 from quantizer._algorithms.analysis.objective import Scored, scored_heads, scored_tensors
 from quantizer._algorithms.candidate import Candidate, build
 from quantizer._algorithms.context import Context
+from quantizer._data.sequences import are_sequences, state_outputs
 from quantizer._evaluation import Runner
 from quantizer._evaluation.errors import Energy, decibels
 from quantizer._evaluation.heads import add_outputs
@@ -72,11 +73,16 @@ class HoldoutScorer:
             [values.get(tensor) for tensor in tensors[sample.entry.key]]
             for sample, values in zip(self.samples, traced, strict=True)
         ]
+        unscored = (
+            {s.entry.key: state_outputs(s) for s in self.samples} if are_sequences(self.samples) else {}
+        )
         self.heads: dict[str | None, list[Scored]] = {}
         for entry in entry_points(model):
             own = [values for s, values in zip(self.samples, traced, strict=True) if s.entry.key == entry.key]
             self.heads[entry.key] = [
                 Scored.of(head, [values[tensor] for values in own if tensor in values])
+                if head.position not in unscored.get(entry.key, ())
+                else Scored(head.name)
                 for head, tensor in zip(scored_heads(entry), tensors[entry.key], strict=True)
             ]
 

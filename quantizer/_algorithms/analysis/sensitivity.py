@@ -3,6 +3,9 @@
 An estimate is the gradient of a sum of the outputs with random signs. For a small error `e` in a tensor,
 `sum(gradient * e) ** 2` is then, on average, the noise that it adds to the outputs, as a share of
 their energy. One pass back serves all tensors, where trying each would take a pass for each.
+
+An error in a state matters through later steps. The gradient that one sample leaves at the state's input
+stands in for those steps, at the state's output in the next sample.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +19,7 @@ from quantizer._algorithms.context import Context
 from quantizer._data import Sample
 from quantizer._graph import Model, entry_points
 from quantizer._interpreter.floats import Values, blanks, entry_of, is_activation, trace
+from quantizer._numerics import Array
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,15 @@ def sensitivities(model: Model, samples: Sequence[Sample], context: Context) -> 
         if (tensor.producer or tensor in entry.graph.inputs) and tensor.dtype.has_numpy
     ]
     derivatives, generator = Derivatives(), np.random.default_rng(0)
+    later: dict[str, Array] = {}
     for sample, values in zip(samples, trace(model, samples, watched), strict=True):
         entry, gradients = entry_of(model, sample), Values()
         graph = entry.graph
         values |= blanks(graph)
+        pairs = model.states.get(entry.key, ())
+        for name, out, _ in pairs:
+            if out is not None and name in later and later[name].shape == values[graph.outputs[out]].shape:
+                gradients[graph.outputs[out]] = later[name]
         with np.errstate(all="ignore"):
             for tensor, head in zip(scored_tensors(entry), context.heads[entry.key], strict=True):
                 if head.energy and is_activation(tensor):
@@ -47,4 +56,7 @@ def sensitivities(model: Model, samples: Sequence[Sample], context: Context) -> 
                     if not np.isfinite(gradient.sum()):
                         gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
                     gradients[tensor] = gradients[tensor] + gradient if tensor in gradients else gradient
+        for name, _, at in pairs:
+            if at is not None and graph.inputs[at] in gradients:
+                later[name] = gradients[graph.inputs[at]]
         yield Sensitivity(values, gradients)
