@@ -9,6 +9,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from quantizer._data.delimited import MOST_BYTES, is_number
+from quantizer._data.photos import without_label_images
 from quantizer._errors import DataError
 from quantizer._text import counted, read_text, shorten
 
@@ -58,7 +59,9 @@ def find_files(source: Path, limit: int | None, raw_sizes: Container[int | None]
         return Listing([source], [source])
 
     everything = _walk(source, seen=set())
-    candidates = [(path, kind_of(path)) for path in everything if not _is_litter(path)]
+    candidates = [
+        (path, kind_of(path)) for path in without_label_images(everything, source) if not _is_litter(path)
+    ]
     groups = [[path for path, kind in candidates if kind in kinds] for kinds in _PRECEDENCE]
     # ONE's directories of raw files have any suffix, or none.
     files = next(filter(None, groups), None) or [

@@ -1,10 +1,11 @@
 """The ZIP archive of labels and vocabularies that may follow a model in its file."""
 
 import io
+import json
 import lzma
 import zipfile
 import zlib
-from typing import IO
+from typing import IO, Any
 
 from quantizer._errors import ModelError
 from quantizer._formats.content import Content
@@ -77,6 +78,20 @@ def class_names(archive: bytes) -> list[str]:
             if names
             else []
         )
+
+
+def export_metadata(archive: bytes) -> dict[str, Any]:
+    """What Ultralytics appends to its exports, such as `task` and `names`. Empty for any other file."""
+    if not archive:
+        return {}
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        content = files.read("metadata.json") if "metadata.json" in files.namelist() else b"{}"
+    try:
+        found = json.loads(content)
+    except (ValueError, RecursionError):  # Anybody may append a file of that name.
+        return {}
+    names = found.get("names") if isinstance(found, dict) else None
+    return found if isinstance(names, dict) and all(isinstance(each, str) for each in names.values()) else {}
 
 
 def _copy_members(old: zipfile.ZipFile, file: IO[bytes]) -> None:

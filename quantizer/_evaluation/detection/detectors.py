@@ -6,7 +6,7 @@ takes the arrays of `Runner.run_to_judge` for one image.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ NOTICED = 0.05  # Scores below this are background, and count as equal.
 class Detector(ABC):
     name: str
     classes: int | None = None  # How many it knows, if its outputs tell.
+    keypoint_count: int = 0  # For each box. They fill the last columns.
 
     @property
     @abstractmethod
@@ -37,6 +38,11 @@ class Detector(ABC):
 
     @abstractmethod
     def boxes(self, outputs: Sequence[Array]) -> Boxes: ...
+
+    def boxes_and_keypoints(self, outputs: Sequence[Array]) -> tuple[Boxes, Array]:
+        """The latter with the x, y and score of each keypoint of each box."""
+        boxes = self.boxes(outputs)
+        return boxes, np.zeros((len(boxes), 0, 3))
 
     def fits(self, outputs: Sequence[Array]) -> bool:
         """Whether the float model's values are those of such a head."""
@@ -91,6 +97,7 @@ class DenseDetector(Detector):
     objectness: Columns | None = None  # It multiplies the scores of the classes.
     has_logits: bool = False
     may_have_background: bool = False  # As its first class.
+    keypoint_count: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "classes", self.class_columns.stop - self.class_columns.start)
@@ -121,13 +128,13 @@ class DenseDetector(Detector):
         return scores * self.objectness.of(outputs) if self.objectness else scores
 
     def boxes(self, outputs: Sequence[Array]) -> Boxes:
-        return self.kept(outputs)[0]
+        return self.boxes_and_keypoints(outputs)[0]
 
-    def kept(self, outputs: Sequence[Array]) -> tuple[Boxes, Array]:
-        """The boxes, and the anchor of each."""
+    def boxes_and_keypoints(self, outputs: Sequence[Array]) -> tuple[Boxes, Array]:
         corners, scores = self.corners(outputs), self.scores(outputs)
         anchors = suppress(corners, scores)
-        return Boxes(corners[anchors], scores[anchors].argmax(1), scores[anchors].max(1)), anchors
+        boxes = Boxes(corners[anchors], scores[anchors].argmax(1), scores[anchors].max(1))
+        return boxes, _keypoints(self.box_columns, self.keypoint_count, self.coder, outputs)[anchors]
 
     def fits(self, outputs: Sequence[Array]) -> bool:
         """Two bare convolutions could be anything. In a detector, most anchors are empty."""
@@ -175,6 +182,7 @@ class EndToEnd(Detector):
     columns: Columns
     coder: Decoded
     name: str = "yolov10"
+    keypoint_count: int = 0
 
     @property
     def positions(self) -> tuple[int, ...]:
@@ -185,8 +193,12 @@ class EndToEnd(Detector):
         return (self.columns.position,)
 
     def boxes(self, outputs: Sequence[Array]) -> Boxes:
+        return self.boxes_and_keypoints(outputs)[0]
+
+    def boxes_and_keypoints(self, outputs: Sequence[Array]) -> tuple[Boxes, Array]:
         rows = self.columns.of(outputs).astype(np.float64)
-        return Boxes(self.coder(rows[:, :4]), _whole(rows[:, 5]), rows[:, 4])[rows[:, 4] > 0]
+        boxes, is_used = Boxes(self.coder(rows[:, :4]), _whole(rows[:, 5]), rows[:, 4]), rows[:, 4] > 0
+        return boxes[is_used], _keypoints(self.columns, self.keypoint_count, self.coder, outputs)[is_used]
 
     def fits(self, outputs: Sequence[Array]) -> bool:
         rows = self.columns.of(outputs)
@@ -217,6 +229,15 @@ class UserDecoded(Detector):
         if (classes % 1).any():
             raise OptionError(f"{wanted}, in this order, but a class is {classes[classes % 1 != 0][0]:g}")
         return Boxes(corners, _whole(classes), scores)
+
+
+def _keypoints(beside: Columns, count: int, coder: Anchored | Decoded, outputs: Sequence[Array]) -> Array:
+    """Some exports have them in pixels although their boxes are fractions."""
+    rows = replace(beside, start=beside.total - 3 * count, stop=beside.total).of(outputs)
+    points = rows.reshape(len(rows), count, 3).astype(np.float64)
+    if count and isinstance(coder, Decoded):
+        points[..., :2] /= coder.unit(points[:, 0, :2])
+    return points
 
 
 def _noticed(scores: Array) -> Array:

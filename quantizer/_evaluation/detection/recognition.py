@@ -5,7 +5,7 @@ A shape alone proves nothing, so each rule also asks which layers computed the c
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, permutations
 
 import numpy as np
@@ -31,6 +31,8 @@ from quantizer._evaluation.detection.detectors import (
 from quantizer._evaluation.detection.provenance import Provenance, provenance_of
 from quantizer._evaluation.heads import inner_tensors
 from quantizer._evaluation.isolation import unconverted
+from quantizer._formats.archive import export_metadata
+from quantizer._formats.metadata import stated_anchors
 from quantizer._graph import EntryPoint, Model, Tensor, entry_points
 from quantizer._ops import Trait, UnsupportedError, has_trait
 from quantizer._runtime.constants import is_static, static_value
@@ -98,6 +100,8 @@ def recognize(model: Model) -> Detector | None:
     if not (size := input_size(entry)):
         return None
     tables = list(tables_of(entry))
+    if len(stated := list(_as_stated(model, tables, size))) == 1:
+        return stated[0]
     candidates = (
         *(_yolo(table, size) for table in tables),
         *(_two_tables(*pair, size) for pair in permutations(tables, 2)),
@@ -146,8 +150,11 @@ def post_processed(entry: EntryPoint) -> Detector | None:
 def yolo_with(table: Table, name: str, coder: Anchored | Decoded, *, has_objectness: bool) -> DenseDetector:
     """The scores end where keypoints or the coefficients of a mask begin."""
     stop = [*table.scores, False].index(False, 5) if table.scores[5 if has_objectness else 4] else table.width
+    count = (table.width - stop) // 3
     return DenseDetector(
         name=name,
+        keypoint_count=count
+        * (isinstance(coder, Decoded) and table.scores[stop:] == [False, False, True] * count),
         box_columns=table.columns(0, 4),
         objectness=table.columns(4, 5) if has_objectness else None,
         class_columns=table.columns(4 + has_objectness, stop),
@@ -216,7 +223,22 @@ def _end_to_end(entry: EntryPoint, table: Table, size: Size) -> Detector | None:
         return None
     if "LOGISTIC" not in operators or operators.isdisjoint(_SELECTS_BOXES):
         return None
-    return EndToEnd(columns=table.columns(0, 6), coder=Decoded(size, gives_corners=True))
+    coder, keypoints = Decoded(size, gives_corners=True), 0 if more % 3 else more // 3
+    return EndToEnd(columns=table.columns(0, 6), coder=coder, keypoint_count=keypoints)
+
+
+def _as_stated(model: Model, tables: list[Table], size: Size) -> Iterator[Detector]:
+    """By the metadata of MediaPipe or of Ultralytics, if the shapes agree with it."""
+    if stated := stated_anchors(model):
+        coder = Anchored(np.array(stated.anchors), stated.scales, True, stated.has_log_sizes)
+        fitting = [table for table in tables if table.anchors == len(stated.anchors) and not table.are_rows]
+        for boxes, scores in permutations(fitting, 2):
+            if boxes.width == 4 and not any(boxes.scores):
+                yield replace(two_tables_with(boxes, scores, "ssd", coder), may_have_background=False)
+    export = export_metadata(model.archive)
+    for table in tables if export.get("task") == "detect" else ():
+        if table.width == 4 + len(export["names"]) < table.anchors and all(table.scores[4:]):
+            yield yolo_with(table, "yolov8", Decoded(size), has_objectness=False)
 
 
 def _is_feature_map(tensor: Tensor) -> bool:
