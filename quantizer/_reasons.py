@@ -14,6 +14,7 @@ class Cause(Enum):
     UNREACHED = "calibration never saw it run"
     UNREACHED_PATH = "calibration never saw one of its paths run"
     READS_SHAPE = "it only reads the shape of a float tensor"
+    FASTER_IN_FLOAT = "XNNPACK runs it faster in float"
 
     # The regions that 8 bits would break.
     SHAPE_ARITHMETIC = "it does arithmetic on shapes"

@@ -12,7 +12,9 @@ from quantizer._graph import Copies, Graph, Model, Node, Tensor
 from quantizer._numerics import Array, DType
 from quantizer._ops.window import VALID_PADDING
 from quantizer._passes import clean_up, mark_dequantization
+from quantizer._passes.driver import run_passes
 from quantizer._passes.editing import is_plain_float
+from quantizer._passes.xnnpack_forms import XNNPACK_FORMS
 from quantizer._planning import Plan, materialize, solve, verify
 from quantizer._planning.conformance import check_against_target
 
@@ -85,6 +87,8 @@ def build(candidate: Candidate, add_outputs: Callable[[Model, Plan], None] | Non
         add_outputs(model, plan)
     materialize(model, plan)
     clean_up(model)
+    if plan.settings.target.uses_xnnpack:
+        run_passes(model, XNNPACK_FORMS)
     _verify(model, plan)
     check_against_target(model, plan)
     return Built(model, plan, write_model(model))

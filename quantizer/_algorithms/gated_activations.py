@@ -49,7 +49,8 @@ def _gated_activation(graph: Graph, layer: Node, plan: Plan) -> Node | None:
     tensor, readers = layer.output, layer.output.consumers
     if len(tensor.shape) != 4 or layer.options.get("fused_activation_function") or tensor in graph.outputs:
         return None
-    if any(plan.types.get(node) is not plan.types[layer] or plan.is_pinned(node) for node in readers):
+    is_like_layer = (plan.types.get(n) is plan.types[layer] or plan.is_float_for_speed(n) for n in readers)
+    if not all(is_like_layer) or any(map(plan.is_pinned, readers)):
         return None
     if any(map(plan.is_pinned, (tensor, *(node.output for node in readers)))):
         return None

@@ -28,6 +28,7 @@ def raise_residuals(candidate: Candidate, context: Context) -> Applied:
         return plan.types.get(node, DType.FLOAT32)
 
     raised = [node for node in candidate.model.nodes() if node in plan.reasons and type_of(node).bits > 8]
+    raised = [node for node in raised if not plan.is_float_for_speed(node)]
     of_norms = {plan.reasons[node] for node in raised if _squares(node) and not plan.is_pinned(node)}
     stream: dict[Node, DType] = {}
     for reader in (node for node in raised if plan.reasons[node] in of_norms):

@@ -73,6 +73,7 @@ class Plan:
 
     # Parameters.
     results: set[Tensor] = field(default_factory=set)  # The outputs of all graphs.
+    symmetric: set[Tensor] = field(default_factory=set)  # A fast kernel wants them without a zero point.
     stored: dict[Tensor, Choice] = field(default_factory=dict)
     reads: dict[Use, Choice] = field(default_factory=dict)
     dequantized: set[Use] = field(default_factory=set)  # Reads of weights that go through a DEQUANTIZE.
@@ -124,6 +125,9 @@ class Plan:
         """Whether the recipe has set a node's type, or a tensor's parameters or range method."""
         return part in self.choices.types or part in self.choices.pins or part in self.choices.ranges
 
+    def is_float_for_speed(self, node: Node) -> bool:
+        return self.reasons.get(node) == Reason(Cause.FASTER_IN_FLOAT)
+
     def range_of(self, tensor: Tensor) -> Range:
         if tensor.is_constant:
             return Range.of(tensor.value) or Range(0.0, 0.0)
@@ -153,7 +157,7 @@ class Plan:
     def covering(self, tensor: Tensor, dtype: DType, *, symmetric: bool = False) -> Choice:
         if pinned := self.pinned(tensor, dtype):
             return pinned
-        floor = self.min_scales.get(tensor, 0.0)
+        floor, symmetric = self.min_scales.get(tensor, 0.0), symmetric or tensor in self.symmetric
         params = QParams.covering(self.range_of(tensor), dtype, symmetric=symmetric, min_scale=floor)
         return Choice(params, "its own values" if tensor.is_constant else "its calibrated range")
 

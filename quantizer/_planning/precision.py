@@ -17,6 +17,7 @@ from quantizer._planning.passages import Ends
 from quantizer._planning.plan import Plan
 from quantizer._planning.raw_units import find_raw_units, may_scale_in_float
 from quantizer._planning.requests import requested_types, type_in_recipe
+from quantizer._planning.speed import faster_in_float
 from quantizer._planning.support import fixed_params, refusal, target_refusal
 from quantizer._reasons import Cause, Reason
 
@@ -56,6 +57,8 @@ def choose_precision(model: Model, plan: Plan) -> None:
             plan, {n: why for n, why in sensitive.items() if n in plan.types and n not in requests}
         )
         _warn_of_narrow_sizes(model, plan, sensitive)
+        for node in faster_in_float(model, plan):
+            _assign(node, DType.FLOAT32, Reason(Cause.FASTER_IN_FLOAT), plan)
     for node, (dtype, reason) in requests.items():
         _assign(node, dtype, reason, plan)
     if not plan.needs_data:

@@ -222,7 +222,8 @@ class _BackwardWalk:
 
 def _settle(tie: _Tie, plan: Plan) -> None:
     floor = max((plan.min_scales.get(tensor, 0.0) for tensor in tie.members), default=0.0)
-    params = QParams.covering(tie.span, tie.dtype, symmetric=tie.symmetric, min_scale=floor)
+    symmetric = tie.symmetric or not plan.symmetric.isdisjoint(tie.members)
+    params = QParams.covering(tie.span, tie.dtype, symmetric=symmetric, min_scale=floor)
     if (preferred := tie.preferred) and preferred.scale >= floor:
         # One step is allowed for: no code stands for the 1.0 that TANH can reach in float.
         low, high = preferred.span

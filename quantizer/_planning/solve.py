@@ -16,6 +16,7 @@ from quantizer._planning.plan import (
 from quantizer._planning.precision import choose_precision
 from quantizer._planning.propagation import dictated_params, propagate_backward, propagate_forward
 from quantizer._planning.requests import check_pins
+from quantizer._planning.speed import wanted_symmetric
 from quantizer._planning.support import rules_for, terms_of
 from quantizer._planning.weight_formats import choose_weight_formats
 from quantizer._planning.weights import WeightPlanner
@@ -32,6 +33,7 @@ def solve(model: Model, plan: Plan) -> None:
     plan.results = {tensor for graph in model.graphs for tensor in graph.outputs}
     choose_precision(model, plan)
     choose_weight_formats(model, plan)
+    plan.symmetric = wanted_symmetric(plan)
     weights = WeightPlanner(plan)
     for _ in range(_MAX_ROUNDS):
         plan.stored, plan.reads, plan.returns = {}, {}, {}
@@ -75,6 +77,8 @@ def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
                 choice = choice._replace(params=given)
         else:
             choice = plan.offered(tensor, dtype)
+            if (node.op, position) == ("BATCH_MATMUL", 1) and tensor in plan.symmetric:
+                choice = plan.covering(tensor, dtype) if choice.params.zero_point else choice
         params = choice.params
         has_negatives = definition.refuses_negatives and dtype.bits == 8 and params.span.low < 0
         if has_negatives or params.scale < definition.min_input_scale:

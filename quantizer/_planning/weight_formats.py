@@ -13,6 +13,7 @@ from quantizer._planning.plan import Plan, WeightFormat
 from quantizer._planning.requests import scheme_in_recipe
 from quantizer._planning.schemes import SCHEMES, Scheme, integer_scheme
 from quantizer._planning.support import rules_for
+from quantizer._targets.xnnpack import is_fast_as_hybrid
 
 
 class Constant(NamedTuple):
@@ -111,12 +112,20 @@ def is_read_quantized(weights: Constant, params: QParams, plan: Plan) -> bool:
         return False
     if node.op == "EMBEDDING_LOOKUP":  # It expands only the rows that it needs, of whole bytes.
         return len(shape) == 2 and shape[1] * params.dtype.bits % 8 == 0
-    if not plan.weights[node].is_hybrid or weights.use.position != 1 or not _takes_hybrid_weights(node):
+    if weights.use.position != 1 or not _takes_hybrid_weights(node) or not _wants_hybrid(node, plan):
         return False
     if node.op == "BATCH_MATMUL":
         return len(shape) == 2 and not node.options.get("adj_y")
     is_grouped = node.op == "CONV_2D" and node.input(0).shape[-1:] != shape[-1:]
     return params.is_per_axis or not (is_grouped or node.op == "DEPTHWISE_CONV_2D")
+
+
+def _wants_hybrid(node: Node, plan: Plan) -> bool:
+    dtype, _, _, is_hybrid = plan.weights[node]
+    if not plan.settings.target.uses_xnnpack or (is_hybrid and node in plan.choices.named):
+        return is_hybrid
+    # XNNPACK does not take int4 weights behind a DEQUANTIZE.
+    return (is_hybrid or dtype is DType.INT4) and is_fast_as_hybrid(node, dtype)
 
 
 def _takes_hybrid_weights(node: Node) -> bool:

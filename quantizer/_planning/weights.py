@@ -7,6 +7,7 @@ import numpy as np
 from quantizer._graph import Model, Node, Tensor, Use
 from quantizer._numerics import Array, DType, QParams, round_half_away
 from quantizer._ops import Trait, Weights, definition_of, has_trait
+from quantizer._passes.editing import is_plain_float
 from quantizer._planning.measuring import extents, finite, searched_scales
 from quantizer._planning.plan import Choice, Plan
 from quantizer._planning.requests import Refusals
@@ -63,6 +64,7 @@ class WeightPlanner:
             for constant in found[node]:
                 if is_named or constant.size >= min(_SMALL, _SMALL_SHARE * total):
                     self._compress(constant)
+            self._halve_bias(node)
             if plan.weights[node].dtype is not DType.INT4:
                 self._block_size(node)
             if node in plan.choices.named and not any(each.use in plan.reads for each in found[node]):
@@ -143,6 +145,18 @@ class WeightPlanner:
             plan.reads[constant.use] = Choice(params, f"{dtype} weights with float activations")
             if not is_read_quantized(constant, params, plan):
                 plan.dequantized.add(constant.use)
+
+    def _halve_bias(self, node: Node) -> None:
+        """XNNPACK in LiteRT 1.4 and 2.1 takes float16 weights only with a float16 bias."""
+        plan, roles = self._plan, definition_of(node).weights
+        if not roles or plan.weights[node].dtype is not DType.FLOAT16:
+            return
+        weights, bias = Use(node, roles.position), Use(node, roles.bias_position)
+        values = node.optional_input(roles.bias_position)
+        fits = values and is_plain_float(values) and np.abs(values.value).max(initial=0) <= _FLOAT16_RANGE[1]
+        if fits and weights in plan.reads:
+            plan.reads[bias] = plan.reads[weights]
+            plan.dequantized.add(bias)
 
     def _float16(self, tensor: Tensor) -> QParams | None:
         largest = max(-(values := tensor.value).min(), values.max())

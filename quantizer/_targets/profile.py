@@ -232,6 +232,8 @@ class Target(_Table):
     format: Literal["tflite", "circle"] = "tflite"
     host: Literal["litert", "micro", "circle"] | None = None
     """For an accelerator, the runtime whose CPU kernels take the operators that it leaves."""
+    delegate: Literal["none", "xnnpack"] = "none"
+    """With "xnnpack", the file is written in the forms that this delegate of LiteRT runs fast."""
     rounding: Literal["reference", "micro"] = "reference"
     reusable_executions: bool = True
     """Whether its driver can compute one execution several times."""
@@ -253,6 +255,10 @@ class Target(_Table):
     @property
     def is_accelerator(self) -> bool:
         return self.host is not None
+
+    @property
+    def uses_xnnpack(self) -> bool:
+        return self.delegate == "xnnpack" and self.format == "tflite" and not self.is_accelerator
 
     def rules(self, op: str) -> Rules | None:
         """None for an operator that the target does not have."""

@@ -23,6 +23,7 @@ IN_FLOAT = {
     "detector_head_concat": "CONCATENATION",
     "exp_box_decode": "ADD EXP MUL",
     "log_mel_front_end": "MUL RESHAPE RFFT2D RESHAPE FULLY_CONNECTED LOG",
+    "metadata_and_labels": "SOFTMAX",  # The last operator, which XNNPACK only takes in float.
     "output_units": "MUL",
     "raw_feature_units": "SUB MUL",
     "wide_softmax": "SOFTMAX",

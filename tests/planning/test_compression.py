@@ -6,7 +6,7 @@ import pytest
 import quantizer
 from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, outputs_of, sqnr, worst_sqnr
 from tests.support.net import RELU, SAME, Net, unpack
-from tests.support.planning import quantize_fast
+from tests.support.planning import NO_DELEGATE, quantize_fast
 
 WINDOW = {"padding": SAME, "strideW": 1, "strideH": 1}
 
@@ -72,7 +72,9 @@ def test_every_kind_of_weights_shrinks_without_data_and_runs_everywhere(name, sc
     ("name", "version"), [("conv", 5), ("depthwise", 6), ("dense", 12), ("matmul", 4), ("lookup", 4)]
 )
 def test_dynamic_feeds_the_codes_to_the_kernel(name, version):
-    (operator,) = Parsed(quantize_fast(build(name)[0], scheme="dynamic").to_bytes()).operators
+    (operator,) = Parsed(
+        quantize_fast(build(name)[0], scheme="dynamic", target=NO_DELEGATE).to_bytes()
+    ).operators
     assert (operator.inputs[1].type, operator.version) == ("int8", version)
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import Net
-from tests.support.planning import quantize_fast
+from tests.support.planning import NO_DELEGATE, quantize_fast
 from tests.support.programs import branch
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -63,7 +63,7 @@ def samples_for(net, huge, masks=True):
 
 
 def check(model, calibration, samples):
-    result = quantize_fast(model, calibration)
+    result = quantize_fast(model, calibration, target=NO_DELEGATE)
     assert Parsed(result.to_bytes()).reading("float32") == []
     assert any("mask" in repair for repair in result.report.repairs)
     assert worst_sqnr(model, result.to_bytes(), samples) > 24

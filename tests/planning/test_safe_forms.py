@@ -28,7 +28,7 @@ def classifier(classes, op="SOFTMAX", scale=8.0):
 FLAT = [np.zeros((1, 16), np.float32)]
 
 
-@pytest.mark.parametrize("options", [{}, {"fallback": "none"}, {"scheme": "uint8"}, {"io_type": "uint8"}])
+@pytest.mark.parametrize("options", [{"fallback": "none"}, {"scheme": "uint8"}, {"io_type": "uint8"}])
 @pytest.mark.parametrize("classes", [511, 512, 1001, 8191])
 def test_a_wide_softmax_stays_integer_and_survives_a_flat_row(classes, options):
     model, samples = classifier(classes)
@@ -78,7 +78,7 @@ def test_an_accelerator_keeps_its_own_wide_softmax(target):
 def test_a_softmax_of_open_length_gets_the_safe_form():
     net = Net()
     model = net.build(net.op("SOFTMAX", net.input(1, -1), beta=1.0, shape=(1, -1)))
-    content, _ = built(model, [[np.float32([[0, 1, 5]])]])
+    content, _ = built(model, [[np.float32([[0, 1, 5]])]], fallback="none")
     assert outputs_of(content, [[np.zeros((1, 600), np.float32)]], REFERENCE)[0].max() == 0
 
 

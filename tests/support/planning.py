@@ -1,5 +1,6 @@
 """Ways into the planner."""
 
+from dataclasses import replace
 from functools import partial
 
 import quantizer
@@ -10,6 +11,10 @@ from quantizer._graph import entry_points
 from quantizer._pipeline.preparation import prepare
 from quantizer._pipeline.settings import choose_settings
 from quantizer._planning import Plan, Settings
+from quantizer._targets import load_target
+
+# LiteRT's own kernels, without the forms that are chosen for XNNPACK's sake.
+NO_DELEGATE = replace(load_target("litert"), delegate="none")
 
 
 def best_result(*arguments, **options):
