@@ -74,7 +74,7 @@ def rounding_shift_right(values: Array, bits: ArrayLike) -> Array:
     return np.asarray((values + half - ((values < 0) & (count > 0))) >> count)
 
 
-def _q31(real: float) -> int:
+def q31(real: float) -> int:
     return round(real * 2**31)
 
 
@@ -89,18 +89,18 @@ def exp_of_negative(values: Array, integer_bits: int = 5) -> Array:
     within_quarter = (values & (quarter - 1)) - quarter
 
     # A Taylor series around -1/8 covers [-1/4, 0).
-    x = (within_quarter << integer_bits) + _q31(1 / 8)
+    x = (within_quarter << integer_bits) + q31(1 / 8)
     x2 = doubling_high_multiply(x, x)
     x3 = doubling_high_multiply(x2, x)
     x4 = doubling_high_multiply(x2, x2)
-    tail = doubling_high_multiply(rounding_shift_right(x4, 2) + x3, _q31(1 / 3)) + x2
-    centre = _q31(math.exp(-1 / 8))
+    tail = doubling_high_multiply(rounding_shift_right(x4, 2) + x3, q31(1 / 3)) + x2
+    centre = q31(math.exp(-1 / 8))
     result = centre + doubling_high_multiply(centre, x + rounding_shift_right(tail, 1))
 
     # Each bit of what is left stands for one constant factor.
     rest = within_quarter - values
     for power in range(-2, integer_bits):
-        scaled = doubling_high_multiply(result, _q31(math.exp(-(2.0**power))))
+        scaled = doubling_high_multiply(result, q31(math.exp(-(2.0**power))))
         result = np.where(rest & (1 << (fraction_bits + power)), scaled, result)
     return np.where(values == 0, INT32_MAX, result)
 
@@ -128,7 +128,7 @@ def one_over_one_plus(values: Array) -> Array:
 def logistic(values: Array) -> Array:
     """From Q4.27 to Q0.31."""
     upper = one_over_one_plus(exp_of_negative(-np.abs(values), integer_bits=4))
-    return np.select([values > 0, values < 0], [upper, INT32_MAX - upper], _q31(1 / 2))
+    return np.select([values > 0, values < 0], [upper, INT32_MAX - upper], q31(1 / 2))
 
 
 def tanh(values: Array) -> Array:
@@ -155,13 +155,13 @@ def inverse_sqrt(values: Array) -> Multiplier:
             doubling_high_multiply(3 << 27, root) - doubling_high_multiply(half, cube), 3
         )
     exponent = pairs - 11
-    mantissa = doubling_high_multiply(root, _q31(math.sqrt(0.5))) << np.maximum(exponent, 0)
+    mantissa = doubling_high_multiply(root, q31(math.sqrt(0.5))) << np.maximum(exponent, 0)
     return Multiplier(np.where(whole == 1, INT32_MAX, mantissa), np.minimum(exponent, 0))
 
 
 def log_of_sum(values: Array, fraction_bits: int) -> Array:
     """log(x) in Q5.26, for x >= 1."""
-    times, root_half, root_root_two = doubling_high_multiply, _q31(0.5**0.5), 2**0.25
+    times, root_half, root_root_two = doubling_high_multiply, q31(0.5**0.5), 2**0.25
 
     # Write x as r * 2**power, with r in [sqrt(1/2), 1) and the power, in Q6.25, a multiple of 1/2 less 1/4.
     bits, lowered_bits = bit_length(values), bit_length(times(values, root_half))
@@ -172,11 +172,11 @@ def log_of_sum(values: Array, fraction_bits: int) -> Array:
     power = (np.maximum(4 * bits - 3, 4 * lowered_bits - 1) - 4 * fraction_bits) << 23
 
     # A rational function around the middle of that interval gives the rest.
-    centre = _q31(1 / root_root_two)
+    centre = q31(1 / root_root_two)
     mean, offset = (r + centre + 1) >> 1, 2 * (r - centre)
     square = times(offset, offset)
-    numerator = times(offset, r) + times(times(offset, square), _q31(11 / 240 * root_root_two))
-    series = _q31(2 / root_root_two - root_root_two) + offset + times(square, _q31(root_root_two / 20))
-    reciprocal = one_over_one_plus(times(mean, series) + times(offset, _q31(root_root_two / 4)))
+    numerator = times(offset, r) + times(times(offset, square), q31(11 / 240 * root_root_two))
+    series = q31(2 / root_root_two - root_root_two) + offset + times(square, q31(root_root_two / 20))
+    reciprocal = one_over_one_plus(times(mean, series) + times(offset, q31(root_root_two / 4)))
     rest = times(rounding_shift_right(numerator, 6), reciprocal)
-    return saturating_shift_left(times(power, _q31(math.log(2))) + rest, 1)
+    return saturating_shift_left(times(power, q31(math.log(2))) + rest, 1)

@@ -48,7 +48,7 @@ def interpolate(table: Array, codes: Array) -> Array:
 
 
 @cache
-def _sigmoid_table() -> Array:
+def sigmoid_table() -> Array:
     """sigmoid(i / 24) in Q0.16, raised by half of what the next chord misses in its middle."""
     start, middle, end = (2**16 / (1 + np.exp(-(np.arange(255) + part) / 24)) for part in (0, 0.5, 1))
     return np.append(np.round(start + (middle - (start + end) / 2) / 2), 2**16 - 1).astype(np.int64)
@@ -56,7 +56,7 @@ def _sigmoid_table() -> Array:
 
 def _sigmoid(magnitudes: Array, fraction_bits: int, ceiling: int) -> Array:
     """In Q0.(16 + fraction_bits), for positions in the table that have that many fractional bits."""
-    table = _sigmoid_table()
+    table = sigmoid_table()
     segment, fraction = np.divmod(magnitudes, 1 << fraction_bits)
     inside = np.minimum(segment, 254)
     return np.where(

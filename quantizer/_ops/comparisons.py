@@ -18,7 +18,7 @@ from quantizer._ops.definition import (
 from quantizer._ops.integer import byte_params, centred
 from quantizer._ops.traits import Trait
 
-_FRACTION_BITS = 8
+FRACTION_BITS = 8
 _PLAIN_TYPES = (DType.FLOAT32, DType.INT32, DType.INT64, DType.BOOL)
 
 
@@ -32,7 +32,7 @@ def _compare(node: Node) -> Compute:
     def compute(*operands: Array) -> Array | list[Array]:
         return relation(
             *(
-                Multiplier.of(each.scale).apply(centred(codes, each) << _FRACTION_BITS)
+                Multiplier.of(each.scale).apply(centred(codes, each) << FRACTION_BITS)
                 for codes, each in zip(operands, params, strict=True)
             )
         )

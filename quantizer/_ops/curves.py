@@ -40,6 +40,7 @@ SIGNED_UNIT_INTERVAL = {
     DType.INT16: QParams.of(DType.INT16, 2**-15),
 }
 LOGISTIC_REACH = math.log(2**9)  # From here on, an 8-bit LOGISTIC gives its lowest or highest value.
+ROOT_FRACTION_BITS = 20
 
 Function = Callable[[Array], Array]
 
@@ -87,14 +88,21 @@ def _quantized_gelu(node: Node) -> Compute:
     return _sampled(node, _gelu(node))
 
 
-def _int16_sigmoid(node: Node, function: Function, exact_powers: tuple[int, ...]) -> Compute:
-    """The input is brought to the table's steps with a truncated 15-bit factor."""
-    source, target = node.input(0).params, node.output.params
+def sigmoid_input_scaling(node: Node) -> tuple[int, int]:
+    """An int16 LOGISTIC or TANH brings its input to the table's steps with this 15-bit factor and shift."""
+    source, exact_powers = node.input(0).params, (-12, -11) if node.op == "TANH" else (-12,)
     power = power_of_two(source.scale)
-    factor, shift = tables.SIGMOID_STEPS * (2.0**power if power in exact_powers else source.scale), 0
+    factor, shift = (
+        tables.SIGMOID_STEPS * (2.0**power if power and power in exact_powers else source.scale),
+        0,
+    )
     while factor <= 32767 / 2 and shift <= 30:
         factor, shift = factor * 2, shift + 1
-    whole = int(min(factor, 2**31))
+    return int(min(factor, 2**31)), shift
+
+
+def _int16_sigmoid(node: Node, function: Function) -> Compute:
+    source, target, (whole, shift) = node.input(0).params, node.output.params, sigmoid_input_scaling(node)
     return lambda codes: to_codes(
         function((centred(codes, source) * whole + (1 << shift >> 1)) >> shift), target
     )
@@ -118,7 +126,7 @@ def _logistic(node: Node) -> Compute:
     source, _ = code_params(node.input(0), node.output)
     require_fixed_output(node, UNIT_INTERVAL)
     if source.dtype is DType.INT16:
-        return _int16_sigmoid(node, tables.table_logistic, exact_powers=(-12,))
+        return _int16_sigmoid(node, tables.table_logistic)
     if follows_micro(node):
         return _micro_sigmoid(node, fixed.logistic, output_bits=8)
     return _sampled(node, lambda x: 1 / (1 + exp_rounded_once(-x)))
@@ -130,7 +138,7 @@ def _tanh(node: Node) -> Compute:
         return _sampled(node, lambda x: rounded_once(math.tanh, x))
     require_fixed_output(node, SIGNED_UNIT_INTERVAL)
     if source.dtype is DType.INT16:
-        return _int16_sigmoid(node, tables.table_tanh, exact_powers=(-12, -11))
+        return _int16_sigmoid(node, tables.table_tanh)
     return _micro_sigmoid(node, fixed.tanh, output_bits=7)
 
 
@@ -154,17 +162,22 @@ def _sqrt(node: Node) -> Compute:
     return tabulated(compute, source)
 
 
+def root_multiplier(node: Node) -> Multiplier:
+    """For RSQRT: from the inverse root of a code, which has ROOT_FRACTION_BITS, to steps of the output."""
+    factor = 1 / float(np.sqrt(node.input(0).params.scale) * node.output.params.scale)
+    return Multiplier.of(factor).shifted(-ROOT_FRACTION_BITS)
+
+
 def _rsqrt(node: Node) -> Compute:
     source, target = code_params(node.input(0), node.output)
     if source.dtype is DType.INT16 and not follows_micro(node):
         return _sampled(node, _on_positives(lambda x: 1 / np.sqrt(x), target.span.high))
-    fraction_bits = 20
-    multiplier = Multiplier.of(1 / float(np.sqrt(source.scale) * target.scale))
+    multiplier = root_multiplier(node)
 
     def compute(codes: Array) -> Array:
         x = centred(codes, source)
-        roots = fixed.inverse_sqrt(x).shifted(fraction_bits).apply(1)
-        return to_codes(np.where(x > 0, multiplier.shifted(-fraction_bits).apply(roots), 2**16), target)
+        roots = fixed.inverse_sqrt(x).shifted(ROOT_FRACTION_BITS).apply(1)
+        return to_codes(np.where(x > 0, multiplier.apply(roots), 2**16), target)
 
     return tabulated(compute, source)
 

@@ -49,7 +49,7 @@ def _beta(node: Node) -> float:
     return beta
 
 
-def _logits(scale: float) -> tuple[Array, Array]:
+def logits_below_largest(scale: float) -> tuple[Array, Array]:
     """For 0 to 255 codes below the largest of a row: the value in Q5.26, and whether it counts at all."""
     multiplier = fixed.Multiplier.of(min(scale * 2**26, fixed.INT32_MAX))
     radius = int(31 * 2.0 ** (26 - int(multiplier.exponent)))
@@ -63,7 +63,7 @@ def exp_table(node: Node) -> Array:
         byte_params(node.input(0), node.output)
         require_fixed_output(node, UNIT_INTERVAL)
     (source,) = byte_params(node.input(0))
-    logits, counts = _logits(_beta(node) * source.scale)
+    logits, counts = logits_below_largest(_beta(node) * source.scale)
     return np.where(counts, fixed.exp_of_negative(logits), 0)
 
 
@@ -130,7 +130,7 @@ def _softmax(node: Node) -> Compute:
 def _log_softmax(node: Node) -> Compute:
     source, target = byte_params(node.input(0), node.output)
     require_fixed_output(node, _LOG_PROBABILITIES)
-    logits, counts = _logits(source.scale)
+    logits, counts = logits_below_largest(source.scale)
     exps = np.where(counts, fixed.exp_of_negative(logits), 0)
 
     def compute(codes: Array) -> Array:

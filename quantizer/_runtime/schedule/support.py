@@ -30,7 +30,7 @@ _CONVERSIONS = {"QUANTIZE", "DEQUANTIZE", "CAST"}
 _ON_ANY_TYPE = {"SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM"}
 _ON_CODES = operators_with(Trait.UNARY) | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PRELU"}
 # Unlike the tables that serve quantized values, each of these has a function in `codegen.kernels.floats`.
-_ON_FLOATS = operators_with(Trait.COMPARES) | {
+ON_FLOATS = operators_with(Trait.COMPARES) | {
     *("ABS", "CEIL", "ELU", "EXP", "FLOOR", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOGISTIC", "NEG", "ROUND"),
     *("RSQRT", "SQRT", "SQUARE", "TANH", "ADD", "SUB", "MUL", "DIV", "PRELU", "SQUARED_DIFFERENCE"),
     *("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"),
@@ -39,7 +39,7 @@ _MOVES = operators_with(Trait.MOVES_DATA) - {"TOPK_V2", "ONE_HOT", "DYNAMIC_UPDA
 KINDS = {
     **dict.fromkeys(_MOVES, Kind.MOVEMENT),
     **dict.fromkeys(operators_with(Trait.RESHAPES), Kind.RESHAPE),
-    **dict.fromkeys(_CONVERSIONS | _ON_ANY_TYPE | _ON_CODES | _ON_FLOATS, Kind.ELEMENTWISE),
+    **dict.fromkeys(_CONVERSIONS | _ON_ANY_TYPE | _ON_CODES | ON_FLOATS, Kind.ELEMENTWISE),
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), Kind.REDUCTION),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"), Kind.LAYER),
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), Kind.POOL),
@@ -141,6 +141,6 @@ def _has_elementwise_kernel(node: Node, types: set[DType]) -> bool:
     if has_trait(node, Trait.COMPARES):
         return source.dtype is node.input(1).dtype is DType.FLOAT32 and target.dtype is DType.BOOL
     if types == {DType.FLOAT32}:
-        return node.op in _ON_FLOATS
+        return node.op in ON_FLOATS
     is_codes = types in ({DType.INT8}, {DType.INT16}) and target.is_quantized
     return is_codes and node.op in _ON_CODES | _ON_ANY_TYPE

@@ -61,13 +61,68 @@ class Variable:
         self._slot.store(new)
 
 
-class Emitter:
-    """Emits one kernel. A Python `for` over `loop`, `chunks` or `tiles` becomes a loop in that kernel."""
+class Builder:
+    """The body of one function. A Python `for` over `loop`, `chunks` or `tiles` becomes a loop in it."""
+
+    def __init__(self, text: Text, index_type: str) -> None:
+        self._text, self._index_type = text, index_type
+        self._entry: list[str] = []
+
+    def constant(self, element: str, number: float, lanes: int = 0) -> Value:
+        return constant(self._text, element, number, lanes)
+
+    def constants(self, element: str, numbers: Iterable[float]) -> Value:
+        return constants(self._text, element, numbers)
+
+    def index(self, value: Index) -> Value:
+        return value if isinstance(value, Value) else self.constant(self._index_type, value)
+
+    def variable(self, initial: Value) -> Variable:
+        name = self._text.name()
+        self._entry.append(f"{name} = alloca {initial.type}")
+        return Variable(Pointer(self._text, initial.element, name), initial)
+
+    def loop(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Index]:
+        """Bounds that are only known at run time must allow at least one iteration."""
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        counter, body, after = self.variable(self.index(start)), self._text.name(), self._text.name()
+        self._text.lines.append(f"br label {body}\n{body[1:]}:")
+        index = counter.value
+        yield index
+        counter.value = following = index + step
+        self._text.lines.append(
+            f"br {following.compare('lt', stop)}, label {body}, label {after}\n{after[1:]}:"
+        )
+
+    def chunks(self, count: int, width: int) -> Iterator[tuple[Index, int]]:
+        """(start, size) for a loop over the whole chunks, and then once more for what is left."""
+        whole = count - count % width
+        for start in self.loop(whole, step=width):
+            yield start, width
+        if whole < count:
+            yield whole, count - whole
+
+    def tiles(self, count: int, width: int) -> Iterator[tuple[Index, Index]]:
+        """(number, start) of each tile. The last overlaps the one before, so it needs no code of its own."""
+        for number in self.loop(-(-count // width)):
+            yield number, tile_start(number, count, width)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, after = self._text.name(), self._text.name()
+        self._text.lines.append(f"br {condition}, label {body}, label {after}\n{body[1:]}:")
+        yield
+        self._text.lines.append(f"br label {after}\n{after[1:]}:")
+
+
+class Emitter(Builder):
+    """Emits one kernel of the runtime."""
 
     def __init__(self, shapes: Mapping[Tensor, Shape], processor: Processor, threads: int) -> None:
+        super().__init__(Text(), I64)
         self.shapes, self.processor, self.threads = shapes, processor, threads
-        self._text = Text()
-        self._entry: list[str] = []
         self._operands: list[Tensor | Array] = []
         self._pointers: dict[Tensor, Pointer] = {}
         self._tasks, self._scratch_bytes = 1, 0
@@ -118,54 +173,6 @@ class Emitter:
         """Split the kernel into this many tasks, and give the number of the one that is running."""
         self._tasks = count
         return Value(self._text, I64, 0, "%task") if count > 1 else 0
-
-    def constant(self, element: str, number: float, lanes: int = 0) -> Value:
-        return constant(self._text, element, number, lanes)
-
-    def constants(self, element: str, numbers: Iterable[float]) -> Value:
-        return constants(self._text, element, numbers)
-
-    def index(self, value: Index) -> Value:
-        return value if isinstance(value, Value) else self.constant(I64, value)
-
-    def variable(self, initial: Value) -> Variable:
-        name = self._text.name()
-        self._entry.append(f"{name} = alloca {initial.type}")
-        return Variable(Pointer(self._text, initial.element, name), initial)
-
-    def loop(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Index]:
-        """Bounds that are only known at run time must allow at least one iteration."""
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
-            yield from range(start, stop, step)
-            return
-        counter, body, after = self.variable(self.index(start)), self._text.name(), self._text.name()
-        self._text.lines.append(f"br label {body}\n{body[1:]}:")
-        index = counter.value
-        yield index
-        counter.value = following = index + step
-        self._text.lines.append(
-            f"br {following.compare('lt', stop)}, label {body}, label {after}\n{after[1:]}:"
-        )
-
-    def chunks(self, count: int, width: int) -> Iterator[tuple[Index, int]]:
-        """(start, size) for a loop over the whole chunks, and then once more for what is left."""
-        whole = count - count % width
-        for start in self.loop(whole, step=width):
-            yield start, width
-        if whole < count:
-            yield whole, count - whole
-
-    def tiles(self, count: int, width: int) -> Iterator[tuple[Index, Index]]:
-        """(number, start) of each tile. The last overlaps the one before, so it needs no code of its own."""
-        for number in self.loop(-(-count // width)):
-            yield number, tile_start(number, count, width)
-
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        body, after = self._text.name(), self._text.name()
-        self._text.lines.append(f"br {condition}, label {body}, label {after}\n{body[1:]}:")
-        yield
-        self._text.lines.append(f"br label {after}\n{after[1:]}:")
 
 
 def tile_start(number: Index, count: int, width: int) -> Index:

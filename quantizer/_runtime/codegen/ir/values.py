@@ -16,7 +16,8 @@ BITS = {I1: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32, F64: 64}
 class Text:
     """The body of one function, and the intrinsics that it calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_aligned: bool = False) -> None:
+        self.is_aligned = is_aligned  # Whether every element lies at a multiple of its size.
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self.suffix = ""  # Of new names.
@@ -118,6 +119,18 @@ class Value:
 
     def shift_right_unsigned(self, other: Value | int) -> Value:
         return self._binary("lshr", "", other)
+
+    def shift_right_exactly(self, bits: int) -> Value:
+        """The bits that are lost must be zeros. A later shift to the left can then merge with this one."""
+        return self._binary("ashr exact", "", bits)
+
+    def quotient(self, divisor: Value | int) -> Value:
+        """Of signed integers, rounded towards zero."""
+        return self._binary("sdiv", "", divisor)
+
+    def is_below(self, limit: Value | int) -> Value:
+        """Whether it is from 0 to before `limit`."""
+        return self._result(f"icmp ult {self}, {self.like(limit).name}", I1)
 
     def compare(self, relation: str, other: Value | float) -> Value:
         """`relation` is one of lt, le, gt, ge, eq and ne."""
@@ -270,18 +283,20 @@ class Pointer:
     def __add__(self, offset: Index) -> Pointer:
         if offset == 0:
             return self
-        index = offset.name if isinstance(offset, Value) else offset
-        name = self.text.assign(f"getelementptr {self.element}, ptr {self.name}, i64 {index}")
+        index = offset if isinstance(offset, Value) else f"i64 {offset}"
+        name = self.text.assign(f"getelementptr {self.element}, ptr {self.name}, {index}")
         return Pointer(self.text, self.element, name)
 
     def view(self, element: str) -> Pointer:
         return Pointer(self.text, element, self.name)
 
-    def load(self, lanes: int = 0) -> Value:
-        kind = f"<{lanes} x {self.element}>" if lanes else self.element
-        return Value(
-            self.text, self.element, lanes, self.text.assign(f"load {kind}, ptr {self.name}, align 1")
-        )
+    def _alignment(self, promised: int | None) -> int:
+        return promised or (max(BITS[self.element] // 8, 1) if self.text.is_aligned else 1)
 
-    def store(self, value: Value) -> None:
-        self.text.lines.append(f"store {value}, ptr {self.name}, align 1")
+    def load(self, lanes: int = 0, align: int | None = None) -> Value:
+        kind = f"<{lanes} x {self.element}>" if lanes else self.element
+        name = self.text.assign(f"load {kind}, ptr {self.name}, align {self._alignment(align)}")
+        return Value(self.text, self.element, lanes, name)
+
+    def store(self, value: Value, align: int | None = None) -> None:
+        self.text.lines.append(f"store {value}, ptr {self.name}, align {self._alignment(align)}")

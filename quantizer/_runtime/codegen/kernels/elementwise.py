@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from quantizer._graph import Node, Tensor
-from quantizer._numerics import Array, DType
+from quantizer._numerics import Array, DType, QParams
 from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops import Trait, has_trait
 from quantizer._ops.arithmetic import CommonScale, identity_multiplier, product_multiplier
@@ -129,7 +129,7 @@ def _arithmetic(emit: Emitter, node: Node) -> Function:
     if source.dtype is DType.FLOAT32:
         return partial(floats.compute, node)
 
-    combine, target = _on_codes(emit, node), node.output.params
+    combine, target = on_codes(node, partial(Rescale, emit)), node.output.params
     bounds = output_bounds(node)
     return lambda *codes: to_codes(combine(*map(centred, codes, node.present_inputs)), target, bounds)
 
@@ -139,31 +139,28 @@ def _quantize(emit: Emitter, source: Tensor, target: Tensor) -> Function:
     if source.dtype is not DType.FLOAT32:
         rescale = Rescale(emit, Multiplier.of(source.params.scale / params.scale))
         return lambda codes: to_codes(rescale(centred(codes, source)), params)
+    return lambda values: to_codes(float_steps(values, params), params)
+
+
+def float_steps(values: Value, params: QParams) -> Value:
+    """Rounded to int32 steps that the type can hold. NaN goes low."""
     low, high = (float(limit - params.zero_point) for limit in params.dtype.limits)
-
-    def quantize(values: Value) -> Value:
-        steps = values / params.scale
-        return to_codes(
-            steps.compare("gt", low).select(steps, low).minimum(high).rounded(), params
-        )  # NaN goes low.
-
-    return quantize
+    steps = values / params.scale
+    return steps.compare("gt", low).select(steps, low).minimum(high).rounded()
 
 
-def _on_codes(emit: Emitter, node: Node) -> Function:
-    """From two inputs less their zero points to steps of the output."""
+def on_codes(node: Node, rescaler: Callable[[Multiplier, bool], Function]) -> Function:
+    """From two inputs less their zero points to steps of the output. `rescaler` is like `Rescale`."""
     clips = output_bounds(node)[0] >= node.output.params.zero_point
     if node.op in ("MUL", "PRELU"):
-        product = Rescale(emit, product_multiplier(node), clips)
+        product = rescaler(product_multiplier(node), clips)
         if node.op == "MUL":
             return lambda x, y: product(x * y)
-        identity = Rescale(emit, identity_multiplier(node), clips_negatives=True)
+        identity = rescaler(identity_multiplier(node), True)
         return lambda x, slope: x.compare("ge", 0).select(identity(x), product(x * slope))
     common = CommonScale.of(node)
-    to_common, to_output = (
-        [Rescale(emit, multiplier) for multiplier in common.inputs],
-        Rescale(emit, common.output, clips),
-    )
+    to_common = [rescaler(multiplier, False) for multiplier in common.inputs]
+    to_output = rescaler(common.output, clips)
 
     def combine(*operands: Value) -> Value:
         left, right = (rescale(x << common.headroom) for x, rescale in zip(operands, to_common, strict=True))

@@ -96,7 +96,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "PRELU": lambda x, slope: x.compare("lt", 0.0).select(x * slope, x),
     "SQUARED_DIFFERENCE": lambda x, y: _UNARY["SQUARE"](x - y),
 }
-_RELATIONS = {
+RELATIONS = {
     "EQUAL": "eq",
     "NOT_EQUAL": "ne",
     "LESS": "lt",
@@ -109,8 +109,8 @@ _RELATIONS = {
 def compute(node: Node, *operands: Value) -> Value:
     if node.op in _UNARY:
         return _UNARY[node.op](*operands)
-    if node.op in _RELATIONS:
-        return operands[0].compare(_RELATIONS[node.op], operands[1]).to(I8, unsigned=True)
+    if node.op in RELATIONS:
+        return operands[0].compare(RELATIONS[node.op], operands[1]).to(I8, unsigned=True)
     if node.op == "GELU":
         return gelu(node, *operands)
     if node.op == "LEAKY_RELU":

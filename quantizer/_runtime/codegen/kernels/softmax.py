@@ -6,9 +6,13 @@ import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import DType
-from quantizer._numerics import fixed_point as fixed
 from quantizer._ops.softmax import SUM_INTEGER_BITS, Int16Softmax, exp_table
 from quantizer._runtime.codegen.ir import F32, F64, I16, I32, I64, Emitter, Pointer, Value
+from quantizer._runtime.codegen.kernels.fixed_point import (
+    interpolate,
+    one_over_one_plus,
+    rounding_shift_right,
+)
 from quantizer._runtime.codegen.kernels.floats import exp_of_negative
 from quantizer._runtime.codegen.kernels.reductions import across_lanes, padded, row_width
 from quantizer._runtime.codegen.kernels.rescale import LANES, Rescale
@@ -48,17 +52,17 @@ def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length
     for index in emit.loop(length):
         exp = (table + (largest - (source + index).load().to(I64))).load()
         (exps + index).store(exp)
-        total.value += _rounding_shift_right(exp.to(I64), emit.constant(I64, SUM_INTEGER_BITS))
+        total.value += rounding_shift_right(exp.to(I64), emit.constant(I64, SUM_INTEGER_BITS))
 
     bits = _bit_length(total.value)
-    reciprocal = _one_over_one_plus(((total.value << (62 - bits)) >> 30) - 2**31).to(I32)
+    reciprocal = one_over_one_plus(((total.value << (62 - bits)) >> 30) - 2**31).to(I32)
     shift = bits - (32 - SUM_INTEGER_BITS) + (31 - node.output.dtype.bits)
     lowest, highest = node.output.dtype.limits
     for start, lanes in emit.chunks(length, LANES):
         left, right = (
             each.to(I64, unsigned=True) for each in ((exps + start).load(lanes), reciprocal.splat(lanes))
         )
-        steps = _rounding_shift_right((left * right + 2**30).shift_right_unsigned(31), shift.splat(lanes)).to(
+        steps = rounding_shift_right((left * right + 2**30).shift_right_unsigned(31), shift.splat(lanes)).to(
             I32
         )
         (target + start).store((steps + lowest).minimum(highest).to(target.element))
@@ -73,43 +77,19 @@ def _on_int16(emit: Emitter, node: Node, source: Pointer, target: Pointer, lengt
         below = (source + start).load(lanes).resized(LANES).to(I32) - largest.splat(LANES)
         (exps + start).store((rescale(below) + highest).maximum(lowest).resized(lanes))
     for index in emit.loop(length):
-        exp = _interpolate(curve, (exps + index).load().to(I64))
+        exp = interpolate(curve, (exps + index).load().to(I64))
         (exps + index).store(exp.to(I32))
         total.value += exp
 
     bits = _bit_length(total.value)
     fraction = ((((total.value << 18) >> bits) + 1) >> 1) - 2**16
-    reciprocal = _interpolate(inverse, (fraction + lowest).clamp(lowest, highest))
+    reciprocal = interpolate(inverse, (fraction + lowest).clamp(lowest, highest))
     for start, lanes in emit.chunks(length, LANES):
         products = (exps + start).load(lanes).to(I64) * reciprocal.splat(lanes)
         (target + start).store(
-            _rounding_shift_right(products, (bits - 1).splat(lanes)).minimum(highest).to(I16)
+            rounding_shift_right(products, (bits - 1).splat(lanes)).minimum(highest).to(I16)
         )
-
-
-def _interpolate(table: Pointer, code: Value) -> Value:
-    segment = table + ((code >> 7) + 256)
-    first, second = segment.load().to(I64), (segment + 1).load().to(I64)
-    return first + (((second - first) * (code & 127) + 64) >> 7)
 
 
 def _bit_length(value: Value) -> Value:
     return (value.to(F64).view(I64) >> 52) - 1022
-
-
-def _high_multiply(left: Value, right: Value | int) -> Value:
-    return (left * right + 2**30) >> 31
-
-
-def _rounding_shift_right(values: Value, bits: Value) -> Value:
-    """For values that are not negative, and at least one bit."""
-    return (values + (values.like(1) << (bits - 1))).shift_right_unsigned(bits)
-
-
-def _one_over_one_plus(value: Value) -> Value:
-    half_denominator = (value + 2**31) >> 1
-    estimate = _high_multiply(half_denominator, fixed.NEWTON_SLOPE) + fixed.NEWTON_INTERCEPT
-    for _ in range(fixed.NEWTON_STEPS):
-        error = 2**29 - _high_multiply(half_denominator, estimate)
-        estimate += _high_multiply(estimate, error) << 2
-    return (estimate << 1).minimum(fixed.INT32_MAX)

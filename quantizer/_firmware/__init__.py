@@ -1,0 +1,1 @@
+"""Compiles a model into an object file for a microcontroller or an application processor."""

@@ -1,0 +1,51 @@
+"""RESIZE_BILINEAR in one pass. The runtime's two would store an image of int32."""
+
+import numpy as np
+
+from quantizer._firmware.routine import RoutineBuilder
+from quantizer._graph import Node
+from quantizer._numerics import DType
+from quantizer._ops import UnsupportedError
+from quantizer._ops.pooling import bilinear_taps
+from quantizer._runtime.codegen.ir import F32, I32, I64, Index, Pointer, Value
+from quantizer._runtime.codegen.ir.values import BITS
+
+_SUMS = {DType.INT8: I32, DType.INT16: I64, DType.FLOAT32: F32}
+
+
+def bilinear(emit: RoutineBuilder, node: Node) -> None:
+    source, target = node.input(0), node.output
+    if source.dtype not in _SUMS or not node.input(1).is_constant:
+        raise UnsupportedError(f"no kernel for {source.dtype}, or for a size that is computed at run time")
+    (images, height, width, channels), kind = source.shape, _SUMS[source.dtype]
+
+    def taps(axis: int, pitch: int) -> list[Pointer]:
+        lower, upper, shares = bilinear_taps(node, source.shape[axis], target.shape[axis])
+        starts = (emit.table(cells * pitch, np.int32) for cells in (lower, upper))
+        return [*starts, emit.table(shares, np.float32 if kind == F32 else np.int32)]
+
+    def at(tables: list[Pointer], step: Index) -> list[Value]:
+        return [(table + step).load() for table in tables]
+
+    rows, columns, outputs = taps(1, width * channels), taps(2, channels), emit.cursor(emit.tensor(target))
+    for image in emit.loop(images):
+        inputs = emit.tensor(source) + image * (height * width * channels)
+        for y in emit.loop(target.shape[1]):
+            top, bottom, down = at(rows, y)
+            for x in emit.loop(target.shape[2]):
+                left, right, across = at(columns, x)
+                for channel in emit.loop(channels):
+                    a, b, c, d = (
+                        (inputs + (row + cell + channel)).load().to(kind)
+                        for row in (top, bottom)
+                        for cell in (left, right)
+                    )
+                    result = _between(_between(a, b, across), _between(c, d, across), down)
+                    if kind != F32:
+                        result = (result + 2**19 + (result >> (BITS[kind] - 1))) >> 20
+                    outputs.put(result.to(inputs.element))
+
+
+def _between(near: Value, far: Value, share: Value) -> Value:
+    """Integers gain 10 fractional bits."""
+    return (near if near.is_float else near << 10) + (far - near) * share.to(near.element)
