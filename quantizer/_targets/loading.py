@@ -15,11 +15,13 @@ from typing import Any
 from quantizer._errors import OptionError
 from quantizer._targets.profile import (
     Costs,
+    Cpu,
     Defaults,
     FixedOutput,
     Kernels,
     Memory,
     Partitions,
+    Prices,
     Rules,
     Target,
 )
@@ -101,6 +103,8 @@ def _build(table: Table) -> Target:
         "partitions": Partitions,
         "memory": Memory,
         "costs": Costs,
+        "cpu": Cpu,
+        "prices": Prices,
     }
     parts: Table = {key: kind(**_frozen(table.get(key, {}))) for key, kind in kinds.items()}
     parts["every_operator"] = _rules(common, {})
@@ -134,6 +138,9 @@ def _resolve(path: Path, heirs: tuple[Path, ...]) -> Table:
     own = {"name": path.stem, "description": ""} | own
     if path.parent != _FOLDER and (plain := _TARGET_OF_FORMAT.get(str(own.get("format")))):
         own = _merge({"kernels": asdict(load_target(plain).kernels)}, own)
+    # A built-in capacity is that of a typical chip, whose compiler works around it.
+    if path.parent != _FOLDER and isinstance(memory := own.get("memory"), dict) and "capacity" in memory:
+        memory.setdefault("is_limit", True)
     if not isinstance(parent := own.get("extends"), str):
         return own
     try:

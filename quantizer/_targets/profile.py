@@ -171,6 +171,10 @@ class Partitions(_Table):
 class Memory(_Table):
     capacity: Positive | None = None
     """Bytes on the chip."""
+    is_limit: bool = False
+    """Whether `quantize` must keep within the capacity. True if your own profile states the capacity."""
+    flash: Positive | None = None
+    """The most bytes that the file may take."""
     holds: Literal["activations", "weights", "arena"] = "activations"
     """An "arena" is tflite-micro's: the activations, and all that its interpreter and kernels keep."""
 
@@ -217,6 +221,39 @@ class Costs(_Table):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cpu(_Table):
+    """Nanoseconds, for a target without an accelerator. The tables go by the type of an operator's data."""
+
+    name: str = ""
+    """Of the processor that they hold for. Without one, no time is estimated."""
+    operator: Cycles = 0
+    """To start one."""
+    product: dict[TypeName, Cycles] = field(default_factory=dict)
+    """For each multiply-accumulate of a layer."""
+    depthwise_product: dict[TypeName, Cycles] = field(default_factory=dict)
+    result: dict[TypeName, Cycles] = field(default_factory=dict)
+    """For each value that a layer writes."""
+    weight_byte: Cycles = 0
+    """A layer takes at least as long as reading its weights."""
+    value: dict[TypeName, Cycles] = field(default_factory=dict)
+    """For each value of any other operator that computes."""
+    moved_byte: Cycles = 0
+    slow_value: dict[TypeName, Cycles] = field(default_factory=dict)
+    """In place of `value`, where the delegate does not take the operator."""
+    slow_layer: dict[TypeName, Positive] = field(default_factory=dict)
+    """How many times longer a layer takes there."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prices(_Table):
+    """What 1% more of each must gain, in percent of the output's amplitude that is no longer noise."""
+
+    time: Cycles = 0.02
+    ram: Cycles = 0.002
+    flash: Cycles = 0.005
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target(_Table):
     """A runtime or an accelerator that models are quantized for."""
 
@@ -246,6 +283,8 @@ class Target(_Table):
     partitions: Partitions = field(default_factory=Partitions)
     memory: Memory = field(default_factory=Memory)
     costs: Costs = field(default_factory=Costs)
+    cpu: Cpu = field(default_factory=Cpu)
+    prices: Prices = field(default_factory=Prices)
     unlisted_operators: bool = False
     """Whether it runs operators that have no table under `operators`."""
     every_operator: Rules = field(default_factory=Rules)
