@@ -1,4 +1,4 @@
-"""What a file takes on its target: bytes, RAM and time. They are worked out, and so the same on any machine."""
+"""What a file takes on its target. Nothing is timed, so the figures are the same on any machine."""
 
 import math
 from collections import Counter

@@ -11,7 +11,7 @@ from quantizer._reasons import Cause, Reason
 from tests.support import layers
 from tests.support.judges import BUILTIN, REFERENCE, XNNPACK, LiteRT, Parsed, encode, worst_sqnr
 from tests.support.net import RELU, RELU6, SAME, VALID, Net
-from tests.support.planning import quantize_fast
+from tests.support.planning import NO_DELEGATE, quantize_fast
 
 
 def image(net):
@@ -171,7 +171,7 @@ def test_every_operator_that_we_quantize_has_a_row():
 @pytest.mark.parametrize("name", ROWS)
 def test_int8_is_close_to_float_in_litert(name):
     model, samples = build(name)
-    content = quantize_fast(model, samples).to_bytes()
+    content = quantize_fast(model, samples, target=NO_DELEGATE).to_bytes()
 
     parsed = Parsed(content)
     assert parsed.reading("float32") == []
@@ -188,7 +188,7 @@ def test_int16_is_closer_still(name, monkeypatch):
         lambda model, _: dict.fromkeys(model.nodes(), Reason(Cause.NORMALIZATION)),
     )
     model, samples = build(name)
-    content = quantize_fast(model, samples, fallback="int16").to_bytes()
+    content = quantize_fast(model, samples, fallback="int16", target=NO_DELEGATE).to_bytes()
 
     operator = Parsed(content).all(name)[-1]
     assert "int16" in [tensor.type for tensor in operator.inputs]
@@ -256,7 +256,7 @@ def test_binary_operators_hold_at_any_magnitude(name, spread):
     dtype = "bool" if name in FLOORS else "float32"
     model = net.build(net.op(name, net.input(1, 64), net.input(1, 64), dtype=dtype))
     samples = [[np.float32(spread) * left, np.float32(2 * spread) * right] for left, right in net.samples()]
-    content = quantize_fast(model, samples).to_bytes()
+    content = quantize_fast(model, samples, target=NO_DELEGATE).to_bytes()
     assert worst_sqnr(model, content, samples) > FLOORS.get(name, 24)
 
 
