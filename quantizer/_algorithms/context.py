@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+from quantizer._algorithms.analysis.boxes import BoxObjective
 from quantizer._algorithms.analysis.objective import Scored
 from quantizer._data import Sample
 
@@ -32,6 +33,7 @@ class Context:
     backward_passes: int = 16  # How many of the samples get a pass back, which takes the longest.
     caution: Caution = Caution()
     saw_more: bool = False  # Calibration saw samples that were not kept, and so nobody can judge by them.
+    boxes: BoxObjective | None = None  # For a detector.
 
     def quick(self) -> "Context":
         """With only the first few samples of each signature."""

@@ -10,7 +10,7 @@ from quantizer._algorithms.analysis.visibility import softmax_behind, visible_bo
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Tensor
-from quantizer._interpreter.floats import by_graph, is_activation, trace
+from quantizer._interpreter.floats import by_graph, is_activation, trace_each
 from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._ops import Trait, has_trait
@@ -40,10 +40,9 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
     skipped = layers_in_bodies(candidate.model, plan)
     if not choosers:
         return Applied(None, skipped)
-    for values in trace(candidate.model, context.samples, choosers):
-        for tensor, array in values.items():
-            if array.size:
-                choosers[tensor].add(array)
+    for tensor, array in trace_each(candidate.model, context.samples, choosers):
+        if array.size:
+            choosers[tensor].add(array)
     spans = {tensor: chooser.choose(context) for tensor, chooser in choosers.items()}
     for tensor, origin in origins.items():
         candidate.plan.observed[tensor] = replace(plan.observed[tensor], chosen=spans[origin])

@@ -1,5 +1,6 @@
 """The runtime at work on a float model: on one operator, or on whole samples."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,6 +17,8 @@ from quantizer._runtime.partition import Region, Step
 from quantizer._runtime.reference import ReferenceBackend
 
 Values = dict[Tensor, Array]
+
+MOST_TRACED_BYTES = 200_000_000  # Of one sample. They are held twice, as LiteRT keeps its own.
 
 
 def entry_of(model: Model, sample: Sample) -> EntryPoint:
@@ -57,20 +60,48 @@ def step_of(node: Node) -> Step:
 def trace(model: Model, samples: Sequence[Sample], watched: Iterable[Tensor]) -> Iterator[Values]:
     """The watched tensors in each sample, in turn."""
     values: Values = {}
-    executor = Executor(
-        model, [LiteRTBackend(forgetful=True)], {t: partial(values.__setitem__, t) for t in watched}
-    )
+    observers = {tensor: partial(values.__setitem__, tensor) for tensor in watched}
+    executor = Executor(model, [LiteRTBackend(forgetful=True)], dict(observers))
+    values.clear()  # It has shown the constants at once.
 
     def run(sample: Sample) -> Values:
-        values.clear()
         executor.call(entry_of(model, sample).graph, sample.arrays)
-        return dict(values)
+        found = dict(values)
+        values.clear()
+        return found
 
-    with ThreadPoolExecutor(1) as helper:  # It runs the next sample while the caller looks at this one.
-        upcoming = None
-        for sample in samples:
-            current, upcoming = upcoming, helper.submit(run, sample)
-            if current:
-                yield current.result()
-        if upcoming:
-            yield upcoming.result()
+    try:
+        if sum(map(bytes_of, observers)) > MOST_TRACED_BYTES / 2:
+            yield from map(run, samples)
+            return
+        with ThreadPoolExecutor(1) as helper:  # It runs the next sample while the caller looks at this one.
+            upcoming = None
+            for sample in samples:
+                current, upcoming = upcoming, helper.submit(run, sample)
+                if current:
+                    yield current.result()
+            if upcoming:
+                yield upcoming.result()
+    finally:
+        executor.programs.clear()  # It hangs in a cycle, and would keep its memory.
+
+
+def trace_each(
+    model: Model, samples: Sequence[Sample], watched: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, Array]]:
+    """Each watched tensor in each sample. If they do not fit in memory together, it takes several passes."""
+    parts: list[list[Tensor]] = []
+    room = 0
+    for tensor in watched:
+        if not parts or bytes_of(tensor) > room:
+            parts.append([])
+            room = MOST_TRACED_BYTES
+        parts[-1].append(tensor)
+        room -= bytes_of(tensor)
+    for values in (values for part in parts for values in trace(model, samples, part)):
+        while values:
+            yield values.popitem()
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.bits // 8

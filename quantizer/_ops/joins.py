@@ -27,6 +27,12 @@ def _along_axis(function: Callable[..., Array]) -> Kernel:
     return kernel
 
 
+def _concatenation_gradient(step: Backward, position: int) -> Array:
+    axis = step.node.options.get("axis", 0)
+    ends = np.cumsum([step.operand(at).shape[axis] for at in range(position + 1)])
+    return np.split(step.gradient, ends, axis)[position]
+
+
 def _extreme(function: Compute) -> Kernel:
     def kernel(node: Node) -> Compute:
         require_shared_params(node, *node.present_inputs)
@@ -95,6 +101,7 @@ OPERATORS = [
         None,
         kernel=_along_axis(np.concatenate),
         options_table="ConcatenationOptions",
+        gradient=_concatenation_gradient,
         traits=Trait.HOMOGENEOUS,
     ),
     _join("PACK", _STACK_VERSIONS, None, kernel=_along_axis(np.stack), traits=Trait.HOMOGENEOUS),

@@ -95,7 +95,7 @@ class Tuner:
         if not self.uses_methods:
             return Attempt(start, Tuned(start, Fit(), start))
         # With few samples, the choices must allow for what the ranges clip, and the file must use them all.
-        is_ample, scorer = self._parts.is_ample, HoldoutScorer(start.model, self._parts)
+        is_ample, scorer = self._parts.is_ample, self._scorer(start)
         context = scorer.context(_BACKWARD_PASSES[self._effort])
         tuned = tune(
             start if is_ample else RangesSet(start, self._parts).undone(),
@@ -106,11 +106,14 @@ class Tuner:
         )
         return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(context)))
 
+    def _scorer(self, candidate: Candidate) -> HoldoutScorer:
+        return HoldoutScorer(candidate.model, self._parts, self._check.open_reference().detector)
+
     def _with_all(self, context: Context) -> Context:
         return replace(context, samples=self._parts.samples)
 
     def _context(self, candidate: Candidate) -> Context:
-        return HoldoutScorer(candidate.model, self._parts).context(_BACKWARD_PASSES[self._effort])
+        return self._scorer(candidate).context(_BACKWARD_PASSES[self._effort])
 
     def _can_repair(self, file: Built, found: list[Judgement]) -> bool:
         if repair_margin(found, found) >= 0 or self._effort == "fast" or self._obstacle:
@@ -141,7 +144,7 @@ class Tuner:
         if start.margin >= 0:
             return attempt, start.file
 
-        scorer = HoldoutScorer(attempt.start.model, self._parts)
+        scorer = self._scorer(attempt.start)
         scorer.emphasize(self._check(start.file.runner()))
         context = scorer.context(_BACKWARD_PASSES[self._effort])
         if not (self.uses_methods and self._parts.is_ample):

@@ -38,17 +38,18 @@ def measure_effects(candidate: Candidate, plan: Plan, context: Context, *, corre
     in_int16: dict[Tensor, float] = defaultdict(float)
     sizes: dict[Tensor, int] = {}
     samples = context.samples[: 2 * context.backward_passes]
-    for sensitivity in sensitivities(candidate.model, samples, context):
-        sizes |= {tensor: values.size for tensor, values in sensitivity.values.items()}
-        for tensor, gradient in sensitivity.gradients.items():
-            values, node = sensitivity.values[tensor], tensor.producer
-            if values.size and (params := rounding_params(tensor, plan)):
-                activations[tensor].add(rounded(values, params) - values, gradient)
-                fine = 2 * params.span.magnitude / DType.INT16.limits[1]
-                in_int16[tensor] += float(np.square(gradient).sum()) * fine**2 / 12 / len(samples)
-            if values.size and node in weight_errors and node:
-                (errors,) = weight_errors[node]([sensitivity.values[source] for source in variables(node)])
-                weights[node].add(errors, before_activation(node, values, gradient))
+    for tensor, gradient, known in sensitivities(candidate.model, samples, context):
+        values, node = known[tensor], tensor.producer
+        sizes[tensor] = values.size
+        if gradient is None or not values.size:
+            continue
+        if params := rounding_params(tensor, plan):
+            activations[tensor].add(rounded(values, params) - values, gradient)
+            fine = 2 * params.span.magnitude / DType.INT16.limits[1]
+            in_int16[tensor] += float(np.square(gradient).sum()) * fine**2 / 12 / len(samples)
+        if node and node in weight_errors:
+            (errors,) = weight_errors[node]([known[source] for source in variables(node)])
+            weights[node].add(errors, before_activation(node, values, gradient))
     return Effects(
         {tensor: noise.total(corrects_biases) / len(samples) for tensor, noise in activations.items()},
         in_int16,

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantizer._algorithms.analysis.boxes import BoxObjective, detector_arrays, detector_tensors
 from quantizer._algorithms.analysis.objective import Scored, scored_heads, scored_tensors
 from quantizer._algorithms.candidate import Candidate, build
 from quantizer._algorithms.context import Context
 from quantizer._data.sequences import are_sequences, state_outputs
 from quantizer._evaluation import Runner
+from quantizer._evaluation.detection.detectors import Detector
 from quantizer._evaluation.errors import Energy, decibels
 from quantizer._evaluation.heads import add_outputs
 from quantizer._evaluation.judge import Judgement
@@ -62,12 +64,14 @@ class Score:
 
 
 class HoldoutScorer:
-    def __init__(self, model: Model, parts: Split) -> None:
+    def __init__(self, model: Model, parts: Split, detector: Detector | None = None) -> None:
         self._warm_up, self.samples = parts.warm_up, parts.held_out
         self._parts = parts
         self._is_unusual = np.isin(list(map(id, self.samples)), list(map(id, parts.unusual)))
         tensors = {entry.key: scored_tensors(entry) for entry in entry_points(model)}
         watched = {tensor for each in tensors.values() for tensor in each if is_activation(tensor)}
+        main = entry_points(model)[0]
+        watched.update(detector_tensors(main.graph) if detector else ())
         traced = list(trace(model, [*self._warm_up, *self.samples], watched))[len(self._warm_up) :]
         self._wanted = [
             [values.get(tensor) for tensor in tensors[sample.entry.key]]
@@ -85,6 +89,13 @@ class HoldoutScorer:
                 else Scored(head.name)
                 for head, tensor in zip(scored_heads(entry), tensors[entry.key], strict=True)
             ]
+        self._detected = [detector_arrays(main.graph, values) for values in traced if detector]
+        self._boxes = BoxObjective.of(detector, self.samples, self._detected) if detector else None
+        if self._boxes:
+            self.heads[main.key] = [
+                replace(scored, holds_boxes=head.position in self._boxes.detector.positions)
+                for head, scored in zip(scored_heads(main), self.heads[main.key], strict=True)
+            ]
 
     def context(self, backward_passes: int = 16) -> Context:
         """What the methods may know, which leaves out the held-out samples."""
@@ -94,6 +105,7 @@ class HoldoutScorer:
             len(self._parts.unusual),
             backward_passes,
             saw_more=self._parts.saw_more,
+            boxes=self._boxes,
         )
 
     def emphasize(self, judgements: Iterable[Judgement]) -> None:
@@ -118,11 +130,14 @@ class HoldoutScorer:
         for sample in self._warm_up:
             runner.results(sample)
         columns = [(key, at) for key, heads in self.heads.items() for at in range(len(heads))]
-        noise = np.zeros((len(self.samples), len(columns)))
+        noise = np.zeros((len(self.samples), len(columns) + bool(self._boxes)))
         for row, (sample, wanted) in enumerate(zip(self.samples, self._wanted, strict=True)):
-            results = runner.results(sample)[len(sample.entry.outputs) :]
+            results, count = runner.results(sample), len(sample.entry.outputs)
+            outputs, results, inner = results[:count], results[count:], results[count + len(wanted) :]
+            if self._boxes:
+                noise[row, -1] = self._boxes.noise(sample, self._detected[row], outputs + inner)
             for at, head in enumerate(self.heads[sample.entry.key]):
-                if head.energy and (expected := wanted[at]) is not None:
+                if head.energy and not head.holds_boxes and (expected := wanted[at]) is not None:
                     error = Energy().add(head.visible(expected), head.visible(results[at])).noise
                     noise[row, columns.index((sample.entry.key, at))] = error / head.energy
         return Score(noise, self._is_unusual)

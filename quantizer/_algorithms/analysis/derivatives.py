@@ -15,8 +15,9 @@ from quantizer._runtime.constants import is_static, static_value
 
 
 class Derivatives:
-    def __init__(self) -> None:
-        self._step_of = cache(step_of)
+    def __init__(self, *, keeps_kernels: bool = True) -> None:
+        """A kernel holds memory for its operands."""
+        self._step_of = cache(step_of) if keeps_kernels else step_of
         self._generator = np.random.default_rng(0)
 
     def back(self, node: Node, values: Values, gradients: Values) -> Iterator[tuple[Tensor, Array]]:
@@ -35,7 +36,7 @@ class Derivatives:
             for output in node.outputs
             if output in gradients
         ]
-        for position, tensor in enumerate(node.inputs):
+        for position, tensor in enumerate(node.inputs if steps else ()):
             if tensor and is_activation(tensor) and tensor in values and values[tensor].size:
                 for step in steps:
                     yield tensor, _summed_to(self._through(step, position), values[tensor].shape)

@@ -30,6 +30,7 @@ class Scored:
     ignores_offset: bool = False
     energy: float = 0.0  # In a mean sample. Zero for a head that does not count.
     emphasis: tuple[tuple[Slice, float], ...] = ()  # Factors that make faint slices count like the whole.
+    holds_boxes: bool = False  # And nothing else, so that a detector's boxes count in its place.
 
     @classmethod
     def of(cls, head: Head, arrays: list[Array]) -> "Scored":

@@ -9,7 +9,7 @@ import numpy as np
 from quantizer._algorithms.analysis.sensitivity import sensitivities
 from quantizer._algorithms.context import Context
 from quantizer._graph import Model, Tensor
-from quantizer._interpreter.floats import Values, trace
+from quantizer._interpreter.floats import trace_each
 from quantizer._numerics import Array, Shape
 
 _ROW = 2048  # NumPy reduces slowly over rows that are much shorter.
@@ -31,20 +31,20 @@ def survey(model: Model, shapes: Mapping[Tensor, Shape], context: Context) -> di
     }
     first = samples[: context.backward_passes]
 
-    def widen(values: Values) -> None:
-        for tensor in values.keys() & profiles.keys():
-            profile = profiles[tensor]
-            profile.low = np.fmin(profile.low, _reduced(np.minimum, values[tensor], shapes[tensor]))
-            profile.high = np.fmax(profile.high, _reduced(np.maximum, values[tensor], shapes[tensor]))
+    def widen(tensor: Tensor, values: Array) -> None:
+        profile = profiles[tensor]
+        profile.low = np.fmin(profile.low, _reduced(np.minimum, values, shapes[tensor]))
+        profile.high = np.fmax(profile.high, _reduced(np.maximum, values, shapes[tensor]))
 
-    for sensitivity in sensitivities(model, first, context):
-        widen(sensitivity.values)
-        for tensor in sensitivity.gradients.keys() & profiles.keys():
+    for tensor, gradient, values in sensitivities(model, first, context):
+        if tensor in profiles:
+            widen(tensor, values[tensor])
+        if tensor in profiles and gradient is not None:
             # Zero has a code of its own, so the zeros behind a RELU are never in error.
-            squares = np.square(sensitivity.gradients[tensor]) * (sensitivity.values[tensor] != 0)
+            squares = np.square(gradient) * (values[tensor] != 0)
             profiles[tensor].weight += _reduced(np.add, squares, shapes[tensor]) / len(first)
-    for values in trace(model, samples[len(first) :], profiles):
-        widen(values)
+    for tensor, array in trace_each(model, samples[len(first) :], profiles):
+        widen(tensor, array)
     return profiles
 
 

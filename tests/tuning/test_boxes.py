@@ -1,0 +1,67 @@
+"""The methods go by a detector's boxes, and need little memory for it."""
+
+import numpy as np
+import pytest
+
+from quantizer._algorithms.analysis.sensitivity import sensitivities
+from quantizer._algorithms.candidate import Candidate
+from quantizer._data import Sample
+from quantizer._evaluation.detection.recognition import recognize
+from quantizer._graph import entry_points
+from quantizer._interpreter import floats, recomputing
+from quantizer._tuning.holdout import split
+from quantizer._tuning.scorer import HoldoutScorer
+from tests.support import detectors
+from tests.support.judges import LiteRT
+from tests.support.planning import calibrated
+
+HEADS = {
+    "yolov5": detectors.yolov5,
+    "yolov8": detectors.yolov8,
+    "yolov8 in pixels": lambda: detectors.yolov8(unit=1),
+    "yolox": detectors.yolox,
+    "ssd": detectors.raw_ssd,
+}
+
+
+def detector_of(content, count=20):
+    samples = [[image[None]] for image in detectors.scenes(count)[0]]
+    model, plan = calibrated(content, samples)
+    parts = split([Sample("", entry_points(model)[0], arrays) for arrays in samples])
+    return Candidate(model, plan), HoldoutScorer(model, parts, recognize(model)).context()
+
+
+@pytest.mark.parametrize("build", HEADS.values(), ids=HEADS)
+def test_gradients_predict_what_a_change_of_the_image_costs_the_boxes(build):
+    candidate, context = detector_of(content := build())
+    sample, image = context.samples[0], candidate.model.graphs[0].inputs[0]
+    change = np.float32(np.random.default_rng(0).normal(0, 0.01, sample.arrays[0].shape))
+    found = sensitivities(candidate.model, [sample] * 24, context)
+    predicted = np.mean([np.sum(gradient * change) ** 2 for tensor, gradient, _ in found if tensor is image])
+    before, after = (LiteRT(content).raw([sample.arrays[0] + step]) for step in (0, change))
+    measured = context.boxes.noise(sample, before, after)
+    assert 0.5 < predicted / measured < 2
+
+
+def test_a_model_that_is_too_large_to_hold_gets_the_same_gradients(monkeypatch):
+    candidate, context = detector_of(detectors.yolov8())
+
+    def gradients():
+        found = sensitivities(candidate.model, context.samples[:2], context)
+        return [gradient for _, gradient, _ in found if gradient is not None]
+
+    whole = gradients()
+    monkeypatch.setattr(recomputing, "MOST_TRACED_BYTES", 1000)
+    for expected, actual in zip(whole, gradients(), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-2, atol=1e-3 * np.abs(expected).max())
+
+
+def test_tensors_that_do_not_fit_together_are_traced_in_several_passes(monkeypatch):
+    candidate, context = detector_of(detectors.yolox())
+    watched = [node.output for node in candidate.model.nodes()]
+    (whole,) = floats.trace(candidate.model, context.samples[:1], watched)
+    monkeypatch.setattr(floats, "MOST_TRACED_BYTES", 2000)
+    parts = dict(floats.trace_each(candidate.model, context.samples[:1], watched))
+    assert parts.keys() == whole.keys()
+    for tensor, values in parts.items():
+        np.testing.assert_allclose(values, whole[tensor], atol=1e-5)
