@@ -10,9 +10,11 @@ from quantizer._errors import ModelError
 from quantizer._graph import Model, Tensor, entry_points
 from quantizer._numerics import Array, DType
 from quantizer._numerics.statistics import Observed
+from quantizer._ops.recurrent import inner_tensors
 from quantizer._passes import mark_dequantization
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import is_static, static_value
+from quantizer._runtime.recurrent import ShowingBackend
 
 
 def _floats(model: Model) -> list[Tensor]:
@@ -20,6 +22,7 @@ def _floats(model: Model) -> list[Tensor]:
     mark_dequantization(model)
     tensors = [tensor for graph in model.graphs for tensor in graph.inputs]
     tensors += [tensor for node in model.nodes() for tensor in node.outputs]
+    tensors += [tensor for node in model.nodes() for tensor in inner_tensors(node)]
     return [t for t in dict.fromkeys(tensors) if t.dtype is DType.FLOAT32 and not t.is_constant]
 
 
@@ -35,7 +38,7 @@ class Calibrator:
         self._methods = methods
         self._observers = [observer_for(method) for method in methods]
         watchers = {tensor: partial(self._show, at) for at, tensor in enumerate(watched_tensors(model))}
-        executor = Executor(model, [LiteRTBackend(forgetful=True)], dict(watchers))
+        executor = Executor(model, [ShowingBackend(watchers), LiteRTBackend(forgetful=True)], dict(watchers))
         self._runners = {entry.key: executor.runner(entry) for entry in entry_points(model)}
 
     def add(self, sample: Sample) -> None:

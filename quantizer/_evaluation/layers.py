@@ -29,6 +29,7 @@ from quantizer._ops import Constraint, Trait, definition_of, has_trait
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import expands_constant, is_static, static_value
 from quantizer._runtime.partition import Backend
+from quantizer._runtime.recurrent import MicroOnlyBackend
 from quantizer._runtime.reference import ReferenceBackend
 
 _BINS = 60
@@ -247,7 +248,11 @@ def _bits_beyond_a_byte(params: QParams) -> int:
 def _backends_for(model: Model) -> list[Backend]:
     """LiteRT refuses most of ONE's schemes, and computes some of them wrongly."""
     litert = LiteRTBackend(forgetful=True)
-    return [ReferenceBackend(), litert] if model.format == "circle" else [litert]
+    return (
+        [ReferenceBackend(), litert]
+        if model.format == "circle"
+        else [MicroOnlyBackend(forgetful=True), litert]
+    )
 
 
 def _has_one_scale(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ import math
 from quantizer._errors import ModelError
 from quantizer._graph import Model, Node
 from quantizer._numerics import DType
-from quantizer._ops import OPERATORS, Operator, UnsupportedError
+from quantizer._ops import OPERATORS, Operator, Trait, UnsupportedError
 from quantizer._ops.control import CALLS, call_passages
 
 _OPTIONAL = {"RESHAPE": 1, "RMS_NORM": 2, "PAD": 2, "PADV2": 2}  # Besides biases.
@@ -37,7 +37,8 @@ def _check_call(node: Node) -> None:
 def _check_presence(node: Node, definition: Operator) -> None:
     roles = definition.weights
     optional = roles.bias_position if roles else _OPTIONAL.get(node.op)
-    for position in sorted({0, *range(len(node.inputs))} - {optional}):
+    needed = () if definition.has(Trait.RECURRENT) else range(len(node.inputs))
+    for position in sorted({0, *needed} - {optional}):
         node.input(position)  # It raises.
     if not node.outputs:
         raise ModelError(f"{node} has no output")

@@ -18,6 +18,7 @@ from quantizer._interpreter.floats import blanks, by_graph, entry_of, variables
 from quantizer._interpreter.interpreter import Frame, Interpreter
 from quantizer._numerics import Array
 from quantizer._ops.control import ACCESSES
+from quantizer._ops.recurrent import takes_one_step
 from quantizer._planning import Plan
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import expands_constant
@@ -78,7 +79,7 @@ def _runs(interpreter: Interpreter, given: list[dict[Tensor, Array]]) -> Runs:
 
 
 def _is_recorded(node: Node) -> bool:
-    return bool(node.bodies) or node.op in (*ACCESSES, "VAR_HANDLE")
+    return bool(node.bodies) or node.op in (*ACCESSES, "VAR_HANDLE") or takes_one_step(node)
 
 
 def _given_values(model: Model, samples: Sequence[Sample]) -> dict[Graph, list[dict[Tensor, Array]]]:

@@ -31,6 +31,7 @@ class Constraint(Enum):
     TIED = auto()  # Codes are moved without rescaling, so data inputs and outputs share parameters.
     FIXED = auto()  # The kernel dictates the output's parameters.
     WEIGHTED = auto()  # A sum of products with symmetric weights, and an integer bias.
+    RECURRENT = auto()  # Several matrices of weights and a state, each with rules of its own.
 
 
 @dataclass(frozen=True)

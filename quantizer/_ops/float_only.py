@@ -1,20 +1,9 @@
 """Operators for which we have no kernel and which we never quantize, but whose traits matter."""
 
-from quantizer._graph import Node
 from quantizer._ops.definition import Operator
 from quantizer._ops.traits import Trait
 
 _SPECTRAL = ("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG")
-_RECURRENT = [
-    f"{form}{cell}"
-    for form in ("", "UNIDIRECTIONAL_SEQUENCE_", "BIDIRECTIONAL_SEQUENCE_")
-    for cell in ("LSTM", "RNN")
-]
-
-
-def _recurrent_weights(node: Node) -> dict[int, int]:
-    return dict.fromkeys(range(1, len(node.inputs)), 0)
-
 
 OPERATORS = [
     Operator("SIGN", traits=Trait.UNARY),
@@ -23,5 +12,4 @@ OPERATORS = [
         Operator(name, index_output=0)
         for name in ("WHERE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
     ),
-    *(Operator(name, matrix_axes=_recurrent_weights) for name in _RECURRENT),
 ]

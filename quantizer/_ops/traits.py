@@ -24,6 +24,7 @@ class Trait(Flag):
     SUMS = auto()  # A reduction that adds values up.
     SPATIAL = auto()  # It combines the pixels of each channel of an image.
     MULTIPLIES_MATRICES = auto()  # Convolutions do too. Implied by `weights`.
+    RECURRENT = auto()  # It keeps a state in variable tensors, which it reads and writes.
 
     # What it does to values, and to their errors.
     HOMOGENEOUS = auto()  # It commutes with a positive scale for each channel: f(s * x) = s * f(x).

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantizer._graph import Buffer, Graph, Mark, Node, Tensor
 from quantizer._numerics import Array, DType
-from quantizer._ops import definition_of
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._ops.integer import fused_activation
 from quantizer._passes.dequantization import constant_derived
 
@@ -32,12 +32,18 @@ def expand_weights(graph: Graph, min_bits: int = 0) -> bool:
             node.marks.discard(Mark.NO_FOLD)
             if node.op in ("DEQUANTIZE", "DENSIFY") and node.input(0).is_constant:
                 changed |= _expand_in_place(graph, node)
-        elif definition_of(node).constraint and fused_activation(node) is not None:
+        elif _will_be_quantized(node, min_bits):
             changed |= _expand_operands(graph, node, expanded, min_bits)
         else:
             continue
         wanted.update(node.present_inputs)
     return changed
+
+
+def _will_be_quantized(node: Node, min_bits: int) -> bool:
+    if has_trait(node, Trait.RECURRENT):  # A weight-only scheme would lose their hybrid kernels.
+        return not min_bits
+    return definition_of(node).constraint is not None and fused_activation(node) is not None
 
 
 def _expand_in_place(graph: Graph, node: Node) -> bool:

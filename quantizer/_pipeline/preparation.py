@@ -5,11 +5,13 @@ from quantizer._errors import ModelError
 from quantizer._formats import convert_model
 from quantizer._numerics import DType
 from quantizer._passes import legalize, prepare_for_quantizing
+from quantizer._passes.recurrent import lower_recurrent
 from quantizer._passes.targeting import rewrite_for_target, write_static_shapes
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.optimize import evaluate_constant
 from quantizer._planning import Scheme, Settings
 from quantizer._planning.precision import computes_in_float
+from quantizer._runtime.control import has_state
 from quantizer._runtime.shapes import observe_shapes
 
 
@@ -24,6 +26,7 @@ def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
         for_int16=settings.widest is DType.INT16,
         min_bits=_fewest_bits_to_expand(settings.scheme),
     )
+    lower_recurrent(module, settings.target, settings.scheme.activations, is_streaming=has_state(module))
     rewrite_for_target(module, settings.target, settings.scheme.activations)
     return module
 

@@ -10,6 +10,7 @@ from quantizer._graph import Buffer, Graph, Model, Node, ScaleTensors, Tensor, U
 from quantizer._numerics import DType, QParams, Shape
 from quantizer._ops import definition_of
 from quantizer._planning.plan import Choice, Plan
+from quantizer._planning.recurrent import bound_cell
 from quantizer._planning.safe_forms import apply_safe_form
 
 _Buffers = dict[tuple[Buffer | None, Shape, QParams], Buffer]
@@ -53,6 +54,7 @@ class _Editor:
             definition = definition_of(node)
             if node in plan.types:
                 node.version = None
+                bound_cell(node)
                 if plan.types[node] is DType.INT16:
                     node.options |= definition.int16_options
             elif (

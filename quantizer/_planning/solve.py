@@ -15,6 +15,7 @@ from quantizer._planning.plan import (
 )
 from quantizer._planning.precision import choose_precision
 from quantizer._planning.propagation import dictated_params, propagate_backward, propagate_forward
+from quantizer._planning.recurrent import choose_inner_params
 from quantizer._planning.requests import check_pins
 from quantizer._planning.speed import wanted_symmetric
 from quantizer._planning.support import rules_for, terms_of
@@ -90,6 +91,8 @@ def _choose_operands(node: Node, plan: Plan, weights: WeightPlanner) -> None:
         plan.reads[Use(node, position)] = choice
     if definition.weights:
         weights.choose_for_integers(node, definition.weights, plan.reads[Use(node, positions[0])].params)
+    elif definition.constraint is Constraint.RECURRENT:
+        choose_inner_params(node, plan)
 
 
 def _compared_as(node: Node, plan: Plan) -> Choice:

@@ -9,8 +9,11 @@ from quantizer._numerics import DType, QParams
 from quantizer._ops import Constraint, Operator, Trait, definition_of, has_trait
 from quantizer._ops.arithmetic import is_comparable
 from quantizer._ops.integer import fused_activation
+from quantizer._ops.recurrent.operands import SVDF_BIAS
+from quantizer._ops.recurrent.rules import integer_misfit
 from quantizer._passes.sensitivity import misfit_of_fixed_range
 from quantizer._planning.plan import Plan, common_params
+from quantizer._planning.recurrent import output_params
 from quantizer._planning.safe_forms import has_safe_form
 from quantizer._planning.schemes import integer_scheme
 from quantizer._reasons import Cause, Reason
@@ -41,6 +44,8 @@ def _obstacle(node: Node, plan: Plan) -> Reason | None:
 def _misfit_of_operands(node: Node, definition: Operator) -> str | None:
     if definition.constraint is None:
         return definition.stays_float
+    if definition.constraint is Constraint.RECURRENT:
+        return _misfit_of_recurrent(node)
     positions = definition.data_positions(node)
     if definition.weights:
         positions.append(definition.weights.position)
@@ -60,6 +65,15 @@ def _misfit_of_operands(node: Node, definition: Operator) -> str | None:
         if not bias.is_constant or (math.prod(bias.shape),) != channels:
             return "its bias is not one constant for each channel"
     return None
+
+
+def _misfit_of_recurrent(node: Node) -> str | None:
+    if other := next((t.dtype for t in node.present_inputs if t.dtype is not DType.FLOAT32), None):
+        return f"it has {other} operands"
+    is_prepared = node.optional_input(SVDF_BIAS) if node.op == "SVDF" else node.intermediates
+    return integer_misfit(node) or (
+        None if is_prepared else "it has no such kernel, and could not be unrolled"
+    )
 
 
 def were_seen(tensors: Iterable[Tensor], plan: Plan) -> bool:
@@ -103,6 +117,8 @@ def _kernel_refusal(node: Node, dtype: DType, target: Target) -> Reason | None:
             return _unsupported("it fills with the integer 0, which in uint8 does not stand for zero")
         if target.kernels.like_litert and not definition.versions.of(dtype):
             return _unsupported(f"it has no {dtype} kernel")
+        if definition.has(Trait.RECURRENT) and not target.kernels.like_litert:
+            return _unsupported(f"{target.kernels.runtime} has no integer kernel for it")
         if fault := _unavoidable_fault(node, dtype, target):
             return _unsupported(fault)
     violation = obstacle_to(target, node, dtype)
@@ -153,6 +169,8 @@ def fixed_params(node: Node, plan: Plan) -> QParams | None:
     if has_trait(node, Trait.GIVES_WHOLE_NUMBERS):  # ONE gives whole numbers a whole scale.
         span = plan.range_of(node.output)
         return QParams.covering(span, dtype, min_scale=math.ceil(QParams.covering(span, dtype).scale))
+    if has_trait(node, Trait.RECURRENT):
+        return output_params(node, dtype, plan)
     if _escapes_fixed_range(node, plan):
         return None
     return rules_for(node, plan).fixed_params(dtype) or definition_of(node).fixed_params(dtype)

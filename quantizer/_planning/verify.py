@@ -15,6 +15,7 @@ from quantizer._ops.arithmetic import is_comparable
 from quantizer._ops.control import Passage, call_passages, variable_passages
 from quantizer._ops.conversions import CODE_TYPES, CONVERSIONS
 from quantizer._ops.integer import fused_activation
+from quantizer._ops.recurrent.rules import faults_of
 from quantizer._ops.softmax import has_fine_result
 from quantizer._planning.weights import BIAS_TYPES
 from quantizer._targets import load_target
@@ -55,6 +56,8 @@ def _check_node(node: Node, is_circle: bool) -> Iterator[str]:
     elif node.op in CONVERSIONS:
         codes = [tensor for tensor in (node.input(0), node.output) if tensor.dtype.is_integer]
         yield from (f"{tensor.name!r} has no scale" for tensor in codes if not tensor.is_quantized)
+    elif definition.constraint is Constraint.RECURRENT:
+        yield from faults_of(node)
     elif definition.constraint:
         if not has_fine_result(node):
             yield from _check_operator(node, definition, is_circle)

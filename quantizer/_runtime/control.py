@@ -9,6 +9,7 @@ from quantizer._graph import Graph, Model, Node
 from quantizer._numerics import Array, DType
 from quantizer._ops.control import ACCESSES, CALLS, variable_name
 from quantizer._ops.definition import Compute
+from quantizer._ops.recurrent import takes_one_step
 from quantizer._runtime.partition import Region, Step
 from quantizer._runtime.reference import run_in_turn
 
@@ -29,7 +30,8 @@ def obstacle_to_stepping(model: Model) -> str:
 
 
 def has_state(model: Model) -> bool:
-    return any(node.op == "ASSIGN_VARIABLE" for node in model.nodes())
+    """Whether one call depends on the last. A fused operator that takes whole sequences starts anew."""
+    return any(node.op == "ASSIGN_VARIABLE" or takes_one_step(node) for node in model.nodes())
 
 
 class ControlBackend:

@@ -13,6 +13,7 @@ from quantizer._runtime.executor import Executor
 from quantizer._runtime.litert import LiteRTBackend, LiteRTEngine
 from quantizer._runtime.micro.loading import check_loadable
 from quantizer._runtime.partition import Backend, Placement, Step
+from quantizer._runtime.recurrent import MicroOnlyBackend, is_beyond_litert
 from quantizer._runtime.reference import ReferenceBackend
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def choose_device(device: DeviceSource) -> str | Device:
 
 def reference_backends(threads: int, *, forgetful: bool = False) -> list[Backend]:
     """The cpu device tries its generated kernels before these."""
-    return [ReferenceBackend(), LiteRTBackend(threads, exact=True, forgetful=forgetful)]
+    return [ReferenceBackend(forgetful=forgetful), LiteRTBackend(threads, exact=True, forgetful=forgetful)]
 
 
 def open_engine(
@@ -62,9 +63,12 @@ def open_engine(
 ) -> Engine:
     """Without `rounding`, a target follows its own, and the other devices LiteRT's reference kernels.
 
-    With `forgetful`, fused recurrent operators start from zero on every run.
+    `forgetful` is for judging a file. Fused recurrent operators then start from zero on every run, unless
+    the model streams, and our kernels stand in for those that only tflite-micro has.
     """
     device = choose_device(device)
+    if device == "litert" and forgetful and any(map(is_beyond_litert, model.nodes())):
+        return Executor(model, [MicroOnlyBackend(forgetful=True), LiteRTBackend(threads, forgetful=True)])
     if device == "litert":
         return LiteRTEngine(model, content, threads, forgetful=forgetful)
     if not isinstance(device, str) and device.capabilities.memory.holds == "arena":

@@ -1,7 +1,7 @@
 """Runs graphs region by region, and can show every tensor to an observer on the way."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor, entry_point
 from quantizer._numerics import Array
 from quantizer._passes import mark_dequantization
 from quantizer._runtime.constants import expands_constant, is_static, static_value
-from quantizer._runtime.control import ControlBackend, obstacle_to_stepping
+from quantizer._runtime.control import ControlBackend, has_state, obstacle_to_stepping
 from quantizer._runtime.partition import Backend, Placement, Region, Step, choose_backend, group_regions
 
 Observer = Callable[[Array], None]
@@ -32,7 +32,7 @@ class Executor:
         self._control = ControlBackend(self.call)
         self._backends = [self._control, *backends]
         self._observers = observers or {}
-        self._obstacle = obstacle_to_stepping(model)
+        self._obstacle, self._is_streaming = obstacle_to_stepping(model), has_state(model)
         self.programs: dict[Graph, GraphProgram] = {}
         self.placements: list[Placement] = []
         for entry in entry_points(model):
@@ -73,7 +73,10 @@ class Executor:
             elif observer := self._observers.get(node.output):
                 observer(static_value(node.output))
 
-        regions = group_regions(graph, chosen, self._observers.__contains__)
+        regions = [
+            (backend, replace(region, is_streaming=self._is_streaming))
+            for backend, region in group_regions(graph, chosen, self._observers.__contains__)
+        ]
         needed = [*graph.outputs, *(tensor for _, region in regions for tensor in region.inputs)]
         self.programs[graph] = GraphProgram(
             {t: _initial_value(t) for t in needed if t.producer not in chosen and t not in graph.inputs},

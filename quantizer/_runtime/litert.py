@@ -18,7 +18,7 @@ from quantizer._graph.model import copy_node
 from quantizer._graph.node import tensors_of
 from quantizer._numerics import Array, Shape
 from quantizer._runtime.constants import expands_constant
-from quantizer._runtime.control import MAX_ITERATIONS
+from quantizer._runtime.control import MAX_ITERATIONS, has_state
 from quantizer._runtime.guards import LOOP_STOPPED, guarded
 from quantizer._runtime.partition import Placement, Region, Step
 
@@ -104,7 +104,8 @@ class LiteRTEngine:
 
     def __init__(self, model: Model, content: Content, threads: int = 1, *, forgetful: bool = False) -> None:
         self._main = model.graphs[0]
-        self._resets = forgetful and any(tensor.is_variable for tensor in self._main.tensors)
+        has_variables = any(tensor.is_variable for tensor in self._main.tensors)
+        self._resets = forgetful and has_variables and not has_state(model)
         mended = guarded(model)
         self._session = _Session(content if mended is model else write_model(mended), threads)
         self.placements = [Placement(node, LiteRTBackend.name) for node in model.nodes()]
@@ -136,7 +137,7 @@ class LiteRTBackend:
     """Gives each region an interpreter of its own.
 
     With `exact`, regions with integer activations get the reference kernels and not XNNPACK.
-    With `forgetful`, the variable tensors of fused recurrent operators start from zero on every run.
+    With `forgetful`, fused recurrent operators start from zero on every run, unless their model streams.
     """
 
     name = "litert"
@@ -150,7 +151,8 @@ class LiteRTBackend:
 
     def compile(self, region: Region) -> Step:
         session: _Session | None = None
-        resets = self._forgetful and any(tensor.is_variable for tensor in tensors_of(region.nodes))
+        has_variables = any(tensor.is_variable for tensor in tensors_of(region.nodes))
+        resets = self._forgetful and has_variables and not region.is_streaming
 
         def step(inputs: Sequence[Array]) -> list[Array]:
             nonlocal session

@@ -28,6 +28,7 @@ class Region:
     nodes: list[Node]
     inputs: list[Tensor]  # Static and variable tensors are not among these.
     outputs: list[Tensor]
+    is_streaming: bool = False  # Its model carries state from call to call, so no backend may forget any.
 
 
 class Backend(Protocol):

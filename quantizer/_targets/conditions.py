@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from quantizer._graph import Node
 from quantizer._numerics import DType
+from quantizer._ops.integer import Activation, fused_activation
+from quantizer._ops.recurrent.operands import lstm_variants
 from quantizer._ops.window import SAME_PADDING
 from quantizer._targets import operands as of
 from quantizer._targets.profile import Condition
@@ -190,6 +192,11 @@ CONDITIONS: dict[Condition, Requirement] = {
         "it steps backwards, or along the batch or the channels",
         "step forwards along height and width only",
     ),
+    "fused_relu": Requirement(
+        lambda node: not node.output.is_quantized or fused_activation(node) is Activation.RELU,
+        "its integer kernel needs a fused RELU",
+        "quantize the float model for this target, which unrolls it",
+    ),
     "inner_three_axes": Requirement(
         lambda node: all(math.prod(t.shape[:-3]) == 1 for t in (*of.data_of(node), *node.outputs)),
         "an axis before the last three is larger than 1",
@@ -230,6 +237,11 @@ CONDITIONS: dict[Condition, Requirement] = {
     "no_scalars": Requirement(_has_no_scalars, "it reads or writes a scalar", "keep an axis of size 1"),
     "not_last_axis": Requirement(
         _spares_last_axis, "it works along the last axis", "use RESHAPE with CONCATENATION or SPLIT"
+    ),
+    "plain_lstm": Requirement(
+        lambda node: not lstm_variants(node),
+        "it has peepholes, a projection, layer normalization, coupled gates or diagonal weights",
+        "quantize the float model for this target, which rewrites it",
     ),
     "small_transpose": Requirement(
         _is_small_transpose, "it moves axes of more than 65,536 elements", "transpose in smaller parts"

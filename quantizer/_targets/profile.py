@@ -24,6 +24,7 @@ Condition = Literal[
     "explicit_squeeze",
     "constant_weights_or_int8",
     "forward_spatial_strides",
+    "fused_relu",
     "inner_three_axes",
     "multiplier_below_one",
     "no_activation",
@@ -35,6 +36,7 @@ Condition = Literal[
     "no_padding",
     "no_scalars",
     "not_last_axis",
+    "plain_lstm",
     "small_transpose",
     "sum_fits_32_bits",
     "square_output",
@@ -149,6 +151,8 @@ class Kernels(_Table):
     """Whether uint8 weights may be per-channel."""
     mixed_int16: bool = True
     """Whether a sensitive layer of an 8-bit model may become int16. If not, float is preferred."""
+    forgets_lstm_state: bool = False
+    """Whether an integer LSTM may start each call from zero. That of a streaming model is then unrolled."""
     extra_operators: tuple[str, ...] = ()
     """Operators to quantize that would stay float in LiteRT."""
     wrong_in_uint8: tuple[str, ...] = ()

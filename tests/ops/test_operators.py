@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._ops import OPERATORS, Trait
+from quantizer._ops import OPERATORS, Trait, operators_with
 from quantizer._ops.circle import NORMALIZATIONS
 from quantizer._planning import precision
 from quantizer._reasons import Cause, Reason
@@ -165,6 +165,7 @@ def build(name):
 
 def test_every_operator_that_we_quantize_has_a_row():
     quantized = {name for name, operator in OPERATORS.items() if operator.constraint}
+    quantized -= operators_with(Trait.RECURRENT)  # They have state: see test_recurrent.py.
     assert set(ROWS) == quantized - set(NORMALIZATIONS)  # LiteRT cannot judge those: see test_circle.py.
 
 

@@ -48,26 +48,6 @@ def test_a_fused_activation_that_integer_kernels_ignore_stays_float():
     assert "activation" in fallback.reason
 
 
-def test_a_fused_recurrent_operator_stays_float_and_is_reported():
-    net = Net()
-    state = net.tensor((1, 6), isVariable=True)
-    operands = (
-        net.dense(net.input(1, 5, 4), 4),
-        net.random(6, 4),
-        net.random(6, 6, scale=0.2),
-        net.random(6),
-        state,
-    )
-    hidden = net.op(
-        "UNIDIRECTIONAL_SEQUENCE_RNN", *operands, shape=(1, 5, 6), fusedActivationFunction=FUSED_TANH
-    )
-    model, samples = net.build(net.dense(hidden, 3)), net.samples()
-    result = quantize_fast(model, samples)
-    assert [fallback.operator for fallback in result.report.fallbacks] == ["UNIDIRECTIONAL_SEQUENCE_RNN"]
-    assert worst_sqnr(model, result.to_bytes(), samples) > 25
-    assert quantize_fast(model, samples[::-1]).to_bytes() == result.to_bytes()
-
-
 def uneven_rows(net):
     """Rows whose variances lie 400 times apart, which an int8 variance cannot hold."""
     return [[sample[0] * np.float32([[0.15], [0.5], [1], [3]])] for sample in net.samples()]

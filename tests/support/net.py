@@ -17,6 +17,9 @@ _TABLES = {
     "L2_NORMALIZATION": "L2Norm",
     "STABLEHLO_COMPOSITE": "StableHLOComposite",
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
+    **{f"BIDIRECTIONAL_SEQUENCE_{cell}": f"BidirectionalSequence{cell}" for cell in ("LSTM", "RNN")},
+    **{name: name for name in ("LSTM", "RNN", "SVDF")},
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), "Pool2D"),
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), "Reducer"),
 }

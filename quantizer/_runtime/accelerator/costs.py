@@ -6,6 +6,7 @@ inputs -activation_bytes> +-----------+     +--------------+
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ import numpy as np
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Shape
 from quantizer._ops import Trait, definition_of, has_trait
+from quantizer._ops.recurrent.operands import LSTMS
 from quantizer._runtime.accelerator.folding import PADS, Folding
+from quantizer._runtime.accelerator.recurrent import WAITS_IN_A_STEP, unrolled_lstm
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.partition import Region
 from quantizer._runtime.shapes import stored_shape
@@ -46,6 +49,9 @@ class CostModel:
         if node.op == "BATCH_MATMUL":
             depth = self._nhwc(node.input(0))[-2 if node.options.get("adj_x") else -1]
             return self._count(node.output) * depth
+        if has_trait(node, Trait.RECURRENT):  # Each matrix meets each row of the input once.
+            matrices = (t for t in node.present_inputs[1:] if len(t.shape) == 2 and is_static(t))
+            return math.prod(self._shape(node.input(0))[:-1]) * sum(map(self._count, matrices))
         if not roles:
             return 0
         weights = self._shape(node.input(roles.position))
@@ -88,6 +94,8 @@ class CostModel:
         costs = self._costs
         if node.op in ("CONCATENATION", *PADS):
             return self._assemble(node, folding)
+        if node.op in LSTMS:
+            return self._unrolled(node)
         pieces, results = self._pieces(node)
         array = self._array_cycles(node, results)
         steps = self._steps(node, results, uses_array=array > 0)
@@ -103,6 +111,14 @@ class CostModel:
         interleaved = self._count(node.output) if self._copies(node) > 1 else 0
         afterwards = round(interleaved * costs.steps.get("INTERLEAVE", 0) / costs.steps_per_cycle)
         return Estimate(pieces * cycles + afterwards, "output" if afterwards > pieces * cycles else bound)
+
+    def _unrolled(self, node: Node) -> Estimate:
+        step, repeats = unrolled_lstm(node, self._shape(node.input(0)))
+        folding = Folding(step, step.nodes)
+        by_bound = Counter(weights=round(WAITS_IN_A_STEP * self._costs.weight_latency))
+        for cycles, bound in (self._estimate(part, folding) for part in step.nodes):
+            by_bound[bound] += cycles
+        return Estimate(repeats * by_bound.total(), by_bound.most_common(1)[0][0])
 
     def _slowest(self, array: float, steps: float, fetching: float, moving: float) -> Estimate:
         costs, output = self._costs, steps / self._costs.steps_per_cycle
