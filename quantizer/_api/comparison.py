@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 from quantizer._api.model import ModelSource, open_model
 from quantizer._data import Column, Columns, DataOptions, Preprocess, State
 from quantizer._errors import OptionError
+from quantizer._evaluation.detection.detectors import Decoder
+from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._files import StrPath
 from quantizer._parallel.workers import Workers
 from quantizer._pipeline import compare as pipeline
@@ -37,6 +39,8 @@ def compare(
     white_level: float | None = None,
     state: State | None = None,
     label_offset: int = 0,
+    task: str | None = None,
+    decoder: Decoder | None = None,
     metric: Metric | None = None,
     layers: bool = True,
     jobs: int | None = None,
@@ -51,6 +55,7 @@ def compare(
     for each model, with a dictionary of real values and a label for each sample; only then are all
     outputs kept. `layers=False` leaves out the search for where the loss arises. `jobs`,
     `executor` and `scheduler` spread the samples over workers, which changes no figure.
+    `task` says what the model is for, where its graph does not. `decoder(outputs)` gives a detector's boxes.
     `report` names a file for the page that `to_html` gives.
     """
     choose_device(device)  # Refuses an unknown one before any work is done.
@@ -62,6 +67,8 @@ def compare(
     reading = DataOptions(
         mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level, state
     )
-    job = ComparisonJob(reference, candidates, str(device), label_offset, metric, layers, workers)
+    job = ComparisonJob(
+        reference, candidates, str(device), label_offset, metric, layers, workers, TaskChoice(task, decoder)
+    )
     with showing_progress(progress):
         return pipeline.compare(job, data, reading, report, profile_files(device))

@@ -12,6 +12,8 @@ from quantizer._api.statistics import StatisticsSource, open_statistics
 from quantizer._calibration import RANGE_METHODS
 from quantizer._data import Column, Columns, DataOptions, Preprocess, State
 from quantizer._errors import AccuracyError, OptionError, check_choice
+from quantizer._evaluation.detection.detectors import Decoder
+from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._files import StrPath
 from quantizer._graph.garbage import collect_rarely, restoring_collector
 from quantizer._parallel.workers import Workers
@@ -47,6 +49,8 @@ def quantize(
     eval: Any = None,
     metric: Metric | None = None,
     label_offset: int = 0,
+    task: str | None = None,
+    decoder: Decoder | None = None,
     save_recipe: StrPath | None = None,
     mean: ArrayLike | None = None,
     std: ArrayLike | None = None,
@@ -73,6 +77,7 @@ def quantize(
     `state` maps each output that is a state to the input that it feeds, where that cannot be worked out.
     `min_sqnr`, or `max_drop` on the data `eval`, has layers raised until that goal is met, as
     `result.report.goal` then tells. `metric(outputs, labels)` replaces top-1 accuracy for `max_drop`.
+    `task` says what the model is for, where its graph does not. `decoder(outputs)` gives a detector's boxes.
     Without a goal, an output that would be ruined is repaired, or else `AccuracyError` is raised.
     Nothing is printed unless `progress` is set: read `result.report` for warnings.
     """
@@ -101,6 +106,7 @@ def quantize(
         effort=effort,
         ranges=ranges,
         aim=aim,
+        task=TaskChoice(task, decoder),
         reading=DataOptions(
             mean,
             std,

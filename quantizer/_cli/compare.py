@@ -28,12 +28,15 @@ if TYPE_CHECKING:
     ),
     options.data,
     options.label_offset,
+    options.task,
     options.where,
     click.option("--layers/--no-layers", default=True, help="Find the layers where the loss arises."),
     options.report,
     worker_options.workers,
     click.option("--min-sqnr", type=float, metavar="DB", help="Exit with 3 if an output is below this."),
-    click.option("--max-drop", type=float, metavar="POINTS", help="Exit with 3 if top-1 drops by more."),
+    click.option(
+        "--max-drop", type=float, metavar="POINTS", help="Exit with 3 if top-1 or mAP50 drops by more."
+    ),
     epilog="Example: quantize compare model.tflite model.int8.tflite --data images/ --report report.html",
 )
 def command(
@@ -61,15 +64,20 @@ def command(
 
 
 def _misses(comparison: Comparison, min_sqnr: float | None, max_drop: float | None) -> Iterator[str]:
+    from quantizer._reporting.comparison import main_figure
+
     for model in comparison.models:
         for output in model.outputs:
             if min_sqnr is not None and not (least := output.least_sqnr_db or 0) >= min_sqnr:
                 part = "a slice of " * (least < output.sqnr_db)
                 yield f"{model.name}: {part}{output.name} has {least:.1f} dB, below {min_sqnr:g}"
         if max_drop is not None:
-            if model.drop is None:
-                raise DataError("--max-drop needs labels that fit the classes of the first output")
+            if model.drop is None or "labels-not-used" in comparison.warning_codes:
+                fitting = "the model's task" if comparison.task else "the classes of the first output"
+                causes = "".join(f". {warning}" for warning in comparison.warnings[:1] if comparison.task)
+                raise DataError(f"--max-drop needs labels that fit {fitting}{causes}")
             if "float-model-looks-wrong" in comparison.warning_codes:
                 yield f"{model.name}: the float model itself fails on this data, so a drop says nothing"
             elif not model.drop <= max_drop:
-                yield f"{model.name}: top-1 drops by {model.drop:.2f} points, more than {max_drop:g}"
+                drop = f"{main_figure(model)} drops by {model.drop:.2f} points"
+                yield f"{model.name}: {drop}, more than {max_drop:g}"

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from quantizer._task_names import HEADS, TASKS
+
 if TYPE_CHECKING:
     from quantizer._data import DataOptions
 
@@ -119,6 +121,13 @@ where = click.option(
 )
 label_offset = click.option(
     "--label-offset", type=int, default=0, metavar="N", help="Add this to each label."
+)
+task = click.option(
+    "--task",
+    type=click.Choice([*TASKS, *HEADS]),
+    metavar="TASK",
+    help=f"What the model is for: {', '.join(TASKS)}, or a detector's head: {', '.join(HEADS)}.  "
+    "[default: recognized]",
 )
 report = click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page with every layer.")
 

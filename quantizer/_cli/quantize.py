@@ -41,10 +41,11 @@ from quantizer._files import check_destination, format_named_by
         "--min-sqnr", type=float, metavar="DB", help="Raise layers until each output has this SQNR."
     ),
     click.option(
-        "--max-drop", type=float, metavar="POINTS", help="Or until top-1 on --eval falls by no more."
+        "--max-drop", type=float, metavar="POINTS", help="Or until top-1 or mAP50 on --eval falls by no more."
     ),
     click.option("--eval", type=options.PATH, metavar="DATA", help="The data to measure the goal on."),
     options.label_offset,
+    options.task,
     click.option("--save-recipe", type=options.PATH, metavar="FILE.toml", help="Write the search's choices."),
     worker_options.workers,
     click.version_option(package_name="tflite-quantizer"),

@@ -15,6 +15,7 @@ from quantizer._data.fitting import bind
 from quantizer._data.images import Layout, decode_image, resize_pixels
 from quantizer._data.labels import column_labels
 from quantizer._data.options import DataOptions
+from quantizer._data.photos import Photo, Placement
 from quantizer._data.raw import from_bytes, load_raw
 from quantizer._data.sources import File, Parts, naming
 from quantizer._data.stored import load_numpy
@@ -70,7 +71,7 @@ class Reader:
             Notice("file-read-loosely", f"{note} (the first is {path})") for note, path in self._notes.items()
         ]
 
-    def image(self, file: File, layout: Layout) -> Array:
+    def image(self, file: File, layout: Layout) -> tuple[Array, Photo]:
         """Upright pixels from 0 to 255, with the channels last."""
         image = decode_image(file.path, layout.channels)
         pixels = image.pixels
@@ -78,7 +79,12 @@ class Reader:
             white = self._white_levels.of(image, file.siblings)
             self._remarks[f"images: 0..{white:g} brought to 0..255 before normalization"] = None
             pixels = as_8_bits(image, white, layout.channels)
-        return resize_pixels(pixels, layout, self.options.resize or "stretch")
+        method = self.options.resize or "stretch"
+        resized = resize_pixels(pixels, layout, method)
+        before, after = ((each.shape[1], each.shape[0]) for each in (pixels, resized))
+        is_placed = method != "none" or (layout.width in (-1, after[0]) and layout.height in (-1, after[1]))
+        placement = Placement.of(before, after, method) if is_placed else None
+        return resized, Photo(file.path, before, method, placement)
 
     def read(self, content: Any, ports: Sequence[Port]) -> Content:
         if isinstance(content, Parts):

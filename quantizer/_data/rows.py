@@ -11,6 +11,7 @@ from quantizer._data.files import Kind
 from quantizer._data.fitting import as_array, bind, count_samples, fits, fitted_shape, is_label, split_labels
 from quantizer._data.images import Layout, image_layout, resize_pixels
 from quantizer._data.options import DataOptions
+from quantizer._data.photos import Photo
 from quantizer._data.preprocess import load_function
 from quantizer._data.reading import Content, Reader
 from quantizer._data.sequences import as_sequences
@@ -32,6 +33,7 @@ class Row:
     is_image_file: bool = False
     channel_axis: int | None = None  # If it is known to be an image.
     place: tuple[int, int] = (0, 1)  # Its index among the steps of its sequence, and their number.
+    photo: Photo | None = None
 
 
 class Cutter:
@@ -124,7 +126,8 @@ class Cutter:
         every: Iterable[Any] = repeat(whole.truths, count) if labels is None else zip(map(_plain, labels))
         for index, (truths, *values) in enumerate(zip(every, *arrays, strict=True)):
             label = f"sample {index} of {whole.label}" if count > 1 else whole.label
-            yield Row(label, values, truths, among=count, place=(index, count))
+            photo = whole.photo if count == 1 else None
+            yield Row(label, values, truths, among=count, place=(index, count), photo=photo)
 
     def _image_file(
         self, whole: Row, file: File, ports: Sequence[Port], layout: Layout | None
@@ -135,8 +138,8 @@ class Cutter:
             shape = list(ports[0].tensor.dimensions)
             raise DataError(f"input {ports[0].name!r} has shape {shape}, which is not that of an image")
         layout = layout or Layout()
-        pixels = self.reader.image(file, layout)
-        return self._picture(replace(whole, values=pixels, is_image_file=True), ports, layout)
+        pixels, photo = self.reader.image(file, layout)
+        return self._picture(replace(whole, values=pixels, is_image_file=True, photo=photo), ports, layout)
 
     def _pictures(self, whole: Row, ports: Sequence[Port]) -> Iterator[Row]:
         """Arrays of any height and width, with the channels last or left out."""
@@ -190,7 +193,7 @@ class Cutter:
             is_picture = layout and getattr(result, "ndim", 0) == 3 and result.shape[-1] == layout.channels
             if layout and is_picture and not fits(result, ports):
                 result = np.moveaxis(np.asarray(result), -1, layout.channel_axis)
-            for each in self._fitted(Row(row.label, result, row.truths), ports, Origin.ITEM):
+            for each in self._fitted(Row(row.label, result, row.truths, photo=row.photo), ports, Origin.ITEM):
                 yield replace(each, among=each.among * row.among, place=max(row.place, each.place, key=_size))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from quantizer._data.fitting import fits, fitted_shape
 from quantizer._data.normalization import Normalizer, colour_axis
 from quantizer._data.options import DataOptions, script_files
+from quantizer._data.photos import Photo
 from quantizer._data.rows import BatchTest, Cutter, Row
 from quantizer._data.sequences import Moment
 from quantizer._data.sources import Record, naming, open_source
@@ -42,6 +43,7 @@ class Sample:
     truths: tuple[Any, ...] = ()  # The label of each of them, if the data has labels.
     pixels: Array | None = None  # Before normalization and with the channels last, if it is an image.
     moment: Moment | None = None  # If its caller hands the model's state on.
+    photos: tuple[Photo, ...] = ()  # The file of each of them, if they are image files.
 
     def cut_for(self, models: Iterable[Model]) -> list["Sample"]:
         """A batch goes row by row if one of these forms of its model has had the open batch fixed at 1."""
@@ -255,9 +257,8 @@ class SampleStream:
                 return
         self._taken[entry.key] += 1
         self._suspicions.see(row.label, entry, arrays, is_image_file=row.is_image_file)
-        sample = Sample(
-            row.label, entry, arrays, truths=row.truths, pixels=_as_image(row.values, row.channel_axis)
-        )
+        pixels, photos = _as_image(row.values, row.channel_axis), (row.photo,) if row.photo else ()
+        sample = Sample(row.label, entry, arrays, truths=row.truths, pixels=pixels, photos=photos)
         yield (sample := self.state.completed(sample, row.place))
         for rival in rivals if not sample.moment else ():
             self.repeats += 1
@@ -301,4 +302,5 @@ def _as_batch(samples: list[Sample]) -> Sample:
     stacks = [np.concatenate(column) for column in zip(*(sample.arrays for sample in samples), strict=True)]
     arrays = [np.resize(stack, (size, *stack.shape[1:])) for stack in stacks]
     truths = tuple(truth for sample in samples for truth in sample.truths)
-    return replace(first, arrays=arrays, is_batch=True, count=len(samples), truths=truths)
+    photos = tuple(photo for sample in samples for photo in sample.photos)
+    return replace(first, arrays=arrays, is_batch=True, count=len(samples), truths=truths, photos=photos)

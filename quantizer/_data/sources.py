@@ -119,6 +119,13 @@ def _open_path(
     path: Path, entries: Sequence[EntryPoint], limit: int | None, class_names: Sequence[str] | None
 ) -> Source:
     raw_sizes = {sample_bytes(entry.inputs) for entry in entries}
+    if path.is_file() and path.suffix.lower() == ".json":
+        from quantizer._data.coco import listed_photos  # It takes pydantic a while to load.
+
+        photos = listed_photos(path)
+        return Source(
+            [Record(str(p), _file(p, photos), Origin.FILE) for p in photos], len(photos), [path, *photos]
+        )
     is_text = path.is_file() and path.suffix.lower() in LIST_SUFFIXES
     if is_text and not (path.suffix == "" and path.stat().st_size in raw_sizes):
         if (lines := read_list(path)) is None:

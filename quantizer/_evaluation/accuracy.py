@@ -9,6 +9,7 @@ import numpy as np
 
 from quantizer._data import Sample
 from quantizer._data.sequences import state_outputs
+from quantizer._evaluation.uncertainty import share_interval
 from quantizer._numerics import Array
 
 
@@ -72,6 +73,16 @@ class AccuracyTally:
             return {}
         top1, top5 = (round(100 * counts[key] / counts["labelled"], 2) for key in ("top1", "top5"))
         return {"top1": top1, "top5": top5 if self.classes > 5 else None}
+
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        counts = self._counts
+        shares = {
+            key: (counts[key], counts["labelled"])
+            for key, value in self.accuracy().items()
+            if value is not None
+        }
+        shares |= {"agreement": (counts["agreed"], counts["classified"])} if counts["classified"] else {}
+        return {key: share_interval(*share) for key, share in shares.items()}
 
     def against_float(self) -> dict[str, Any]:
         counts = self._counts

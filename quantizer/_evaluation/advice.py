@@ -28,7 +28,8 @@ def advise(
             f"The file breaks {counted(len(violations), 'rule')} of the format, such as {violations[0]}. "
             "`quantize inspect` lists them; quantize the float model again."
         )
-    advice += [f"The output {output.ruin}." for output in outputs if output.ruin and not output.weak_slices]
+    ruined = {each.boxes or at: each for at, each in enumerate(outputs) if each.ruin and not each.weak_slices}
+    advice += [f"The output {output.ruin}." for output in ruined.values()]
     advice += [
         f"The slice {part.start}:{part.stop} on axis {part.axis} of {shorten(output.name)} has only "
         f"{part.sqnr_db:.0f} dB. If it shares a scale with larger values, use --output-type float32."

@@ -16,6 +16,7 @@ from quantizer._evaluation.kinds import KINDS, Loss
 from quantizer._evaluation.results import BoxFigures, OutputErrors, WeakSlice
 from quantizer._evaluation.runner import Runner
 from quantizer._evaluation.sums import TensorSums
+from quantizer._evaluation.uncertainty import SqnrSpread
 from quantizer._graph import entry_points
 from quantizer._numerics import Array
 from quantizer._text import shorten
@@ -45,6 +46,7 @@ class _HeadTally:
     def __init__(self, head: Head) -> None:
         self.head, self._sums, self._kinds = head, TensorSums(), [kind(head) for kind in KINDS]
         self.samples, self._cosines, self._worst = 0, 0.0, (-1.0, 0.0, "")
+        self._spread = SqnrSpread()
 
     def add(self, sample: Sample, wanted: Array, got: Array) -> float:
         """Gives this sample's SQNR."""
@@ -52,6 +54,7 @@ class _HeadTally:
             wanted, got = wanted[: sample.count], got[: sample.count]  # The rest only fills the batch.
         wanted, got = comparable(np.atleast_1d(wanted), got)
         own = self._sums.add(wanted, got)
+        self._spread.add(float(own.signal[0]), float(own.noise[0]))
         for kind in self._kinds:
             kind.add(wanted, got)
         self.samples, self._cosines = self.samples + 1, self._cosines + own.cosine
@@ -74,6 +77,7 @@ class _HeadTally:
             in_front_of=selection.op.removeprefix("CUSTOM:") if selection else None,
             agreement=finding.agreement,
             kl=finding.kl,
+            sqnr_interval=self._spread.interval(),
             boxes=boxes,
             weak_slices=[
                 WeakSlice(axis=part.axis, start=part.start, stop=part.stop, **part.sums.figures())

@@ -3,6 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+Interval = tuple[float, float]  # At 95%.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    value: float
+    interval: Interval | None  # One sample gives none.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Errors:
@@ -29,6 +37,7 @@ class BoxFigures:
     float_boxes: int
     map50: float
     sqnr_db: float  # Of the scores and the overlaps, at the anchors that are not empty.
+    map50_interval: Interval | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +54,7 @@ class JudgedOutput:
     least_sqnr_db: float | None = None  # Of the whole, and of each slice that its figure would hide.
     worst_sample: str | None = None
     worst_sqnr_db: float | None = None
+    sqnr_interval: Interval | None = None
     boxes: BoxFigures | None = None  # The same for each output that a detector's boxes are read from.
 
 
@@ -88,10 +98,31 @@ class LayerErrors:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DrawnBox:
+    corners: list[float]  # Left, top, right and bottom, as fractions of the picture.
+    name: str
+    score: float | None
+    differs: bool  # The other model has no such box.
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """What one model makes of a sample, or what its labels say, to be drawn over its picture."""
+
+    title: str
+    overlay: str | None = None  # A PNG as a data URL.
+    boxes: list[DrawnBox] = field(default_factory=list)
+    points: list[tuple[float, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorstSample:
     label: str
     sqnr_db: float
     thumbnail: str | None  # A PNG as a data URL.
+    note: str | None = None  # What it lost in the model's task.
+    picture: str | None = None  # A larger JPEG, if there are views.
+    views: list[View] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,17 +137,28 @@ class ErrorOverTime:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFigures:
+    """A task's figures are against the labels, or else against the float model's results."""
+
     name: str
     bytes: int
     latency_ms: float
     top1: float | None = None
     top5: float | None = None
     metric: float | None = None
+    map50: float | None = None
+    map: float | None = None  # Over the IoUs from 0.5 to 0.95.
+    miou: float | None = None
+    pck: float | None = None
+    recall1: float | None = None
+    neighbour_recall: float | None = None
+    cosine: float | None = None
+    psnr: float | None = None  # In dB.
+    intervals: dict[str, Interval] = field(default_factory=dict)  # By the name of the figure.
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedFigures(ModelFigures):
-    """`drop` is in points of top-1, with its paired 95% interval. Layers are ranked by their effect."""
+    """`drop` is in the main figure, with a paired interval. Layers are ranked by their effect."""
 
     outputs: list[OutputErrors]
     agreement: float | None = None
@@ -128,3 +170,4 @@ class QuantizedFigures(ModelFigures):
     unmatched: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     over_time: list[ErrorOverTime] = field(default_factory=list)
+    against_float: dict[str, Estimate] = field(default_factory=dict)  # With its results as the truth.

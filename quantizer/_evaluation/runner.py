@@ -12,7 +12,7 @@ from quantizer._data import Sample
 from quantizer._data.sequences import OwnState
 from quantizer._errors import ModelError
 from quantizer._evaluation.detection.detectors import Detector
-from quantizer._evaluation.detection.recognition import recognize
+from quantizer._evaluation.detection.naming import TaskChoice, choose_detector
 from quantizer._evaluation.heads import inner_tensors, with_inner_outputs
 from quantizer._formats import Content, write_model
 from quantizer._graph import EntryPoint, Model, Port, Tensor, entry_points
@@ -53,6 +53,12 @@ def single_samples(sample: Sample, outputs: Sequence[Array]) -> list[list[Array]
     ]
 
 
+def have_same_shapes(sample: Sample, one: Sequence[Array], other: Sequence[Array]) -> bool:
+    """Of two models' outputs, but for axes of length 1."""
+    pairs = zip(sample.entry.outputs, one, other, strict=False)
+    return all(np.squeeze(ours).shape == np.squeeze(theirs).shape for _, ours, theirs in pairs)
+
+
 class Runner:
     """Inputs and outputs are in the order of the model that the samples were read for.
 
@@ -60,7 +66,10 @@ class Runner:
     hands on is this model's own, as long as the samples are consecutive steps.
     """
 
-    def __init__(self, model: Model, content: Content, device: str = "litert") -> None:
+    def __init__(
+        self, model: Model, content: Content, device: str = "litert", task: TaskChoice | None = None
+    ) -> None:
+        self.task = task or TaskChoice()  # What the user says that the model is for.
         self.model, self._state = model, OwnState()
         self._entries = {entry.key: entry for entry in entry_points(model)}
         self._inner = {entry: inner_tensors(entry.graph) for entry in self._entries.values()}
@@ -71,7 +80,7 @@ class Runner:
 
     @cached_property
     def detector(self) -> Detector | None:
-        return recognize(self.model)
+        return choose_detector(self.model, self.task)
 
     def pairs_inside_with(self, other: "Runner") -> bool:
         """Another tool may have rewritten a selection, and then only the outputs can be compared."""

@@ -10,11 +10,14 @@ from quantizer._data import DataOptions, Sample
 from quantizer._evaluation import Runner, SampleKeeper
 from quantizer._evaluation.accuracy import AccuracyTally
 from quantizer._evaluation.advice import advise
+from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._evaluation.drift import Drift
 from quantizer._evaluation.judge import Judge
 from quantizer._evaluation.layers import analyse_layers
 from quantizer._evaluation.preprocessing import check_float_model
 from quantizer._evaluation.results import ModelFigures, QuantizedFigures, WorstSample
+from quantizer._evaluation.tasks.pictures import thumbnail
+from quantizer._evaluation.tasks.tally import TaskTally
 from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._graph import entry_points
 from quantizer._graph.state import StatePairs
@@ -30,7 +33,6 @@ from quantizer._pipeline.samples import open_samples
 from quantizer._pipeline.state import by_names, encodings_of, recorded_state
 from quantizer._planning import verify
 from quantizer._reporting.comparison import Comparison
-from quantizer._reporting.html import thumbnail
 from quantizer._runtime.control import has_state, obstacle_to_stepping
 
 Metric = Callable[[list[dict[str, Array]], list[Any]], float]
@@ -55,7 +57,7 @@ def compare(
         sources = (file for model in (job.reference, *job.candidates) for file in model.sources)
         check_destination(report, [*sources, *stream.files, *profiles])
     with closing(with_progress(stream, "Comparing")) as feed:
-        result = job.run(part for each in feed for part in each.cut_for(modules))
+        result = job.run((part for each in feed for part in each.cut_for(modules)), source=data)
     warnings = logged([*result.warnings, *stream.warnings(), *_split_states(job, stream.state.pairs)])
     result = replace(
         result,
@@ -89,21 +91,30 @@ class ComparisonJob:
     metric: Metric | None = None
     layers: bool = True
     workers: Workers = field(default_factory=Workers)
+    task: TaskChoice = field(default_factory=TaskChoice)
 
-    def run(self, samples: Iterable[Sample], reasons: Mapping[str, str] | None = None) -> Comparison:
-        """`reasons` are those of the plan, by tensor name, if we made the file ourselves."""
+    def run(
+        self, samples: Iterable[Sample], reasons: Mapping[str, str] | None = None, source: Any = None
+    ) -> Comparison:
+        """`reasons` are those of the plan, by tensor name, if we made the file ourselves.
+
+        `source` is what the user gave as data, near which there may be labels.
+        """
         models = [self.reference, *self.candidates]
-        runners = open_runners(models, self.device)
+        runners = open_runners(models, self.device, self.task)
         module = runners[0].model
         tallies = [AccuracyTally(self.label_offset) for _ in runners]
+        by_task = TaskTally(runners[0], len(runners), source, self.label_offset)
         judges = [Judge(runners[0], runner) for runner in runners[1:]]
         drifts = [Drift() for _ in judges]
         keeper = SampleKeeper(in_order=has_state(module), limit=_SAMPLES_KEPT)
         all_outputs: list[list[dict[str, Array]]] = [[] for _ in runners]
         labels = []
         for sample, results in run_models(models, runners, self.device, keeper.watch(samples), self.workers):
+            by_task.add(sample, results)
             for tally, outputs, kept in zip(tallies, results, all_outputs, strict=True):
-                tally.add(sample, results[0], outputs)
+                if not by_task.task:
+                    tally.add(sample, results[0], outputs)
                 if self.metric:
                     kept += outputs_by_sample(sample, outputs)
             for judge, drift, outputs in zip(judges, drifts, results[1:], strict=True):
@@ -118,6 +129,7 @@ class ComparisonJob:
                 "bytes": len(model.content),
                 "latency_ms": runner.latency_ms(kept_samples[0]),
                 "metric": float(self.metric(outputs, labels)) if self.metric else None,
+                "intervals": tally.intervals(),
                 **tally.accuracy(),
             }
             for model, default, runner, tally, outputs in zip(
@@ -126,10 +138,12 @@ class ComparisonJob:
         ]
         for own, drift in zip(figures[1:], drifts, strict=True):
             own["over_time"] = drift.curves()
+        figures[0]["intervals"].pop("agreement", None)
+        warnings = _add_task_figures(figures, by_task) if by_task.task else []
         obstacle = (
             "the model keeps state between samples" if has_state(module) else obstacle_to_stepping(module)
         )
-        warnings = list(self._float_warnings(runners[0], tallies[0], kept_samples))
+        warnings += self._float_warnings(runners[0], tallies[0], kept_samples)
         warnings += (
             [Notice("layers-not-analysed", f"Layers were not analysed, since {obstacle}.")]
             if obstacle and self.layers
@@ -148,6 +162,8 @@ class ComparisonJob:
             samples=keeper.seen,
             normalization=[],
             warnings=warnings,
+            task=by_task.task.name if by_task.task else None,
+            truth=("labels" if by_task.has_labels else "float") if by_task.task else None,
             float_model=ModelFigures(**figures[0]),
             models=[
                 _quantized_figures(own, runners[0], runner, tally, judge, subset, reasons or {})
@@ -175,6 +191,21 @@ class ComparisonJob:
             yield from [Notice("float-model-looks-wrong", text)] if text else []
 
 
+def _add_task_figures(figures: list[dict[str, Any]], tally: TaskTally) -> list[str]:
+    """To the fields of each model, the float one first. Gives the warnings."""
+    found = tally.figures()
+    for at, (own, each) in enumerate(zip(figures, found, strict=True)):
+        estimates = each.against_float | each.figures if at else each.figures
+        own |= {name: estimate.value for name, estimate in estimates.items()}
+        own["intervals"] = {
+            name: estimate.interval for name, estimate in estimates.items() if estimate.interval
+        }
+        if at:
+            own |= {"against_float": each.against_float, "worst_samples": tally.worst_samples(at)}
+            own |= {"drop": each.drop.value, "drop_interval": each.drop.interval} if each.drop else {}
+    return list(tally.warnings(found[0]))
+
+
 def _quantized_figures(
     own: dict[str, Any],
     reference: Runner,
@@ -197,12 +228,13 @@ def _quantized_figures(
             "layer_samples": analysis.samples,
         }
     outputs = [each.errors for each in judge.judgements()]
-    return QuantizedFigures(
-        outputs=outputs,
-        worst_samples=[
+    if "worst_samples" not in own:  # A task has its own.
+        found["worst_samples"] = [
             WorstSample(label=s.label, sqnr_db=round(db, 2), thumbnail=thumbnail(s.pixels))
             for db, s in judge.worst_samples
-        ],
+        ]
+    return QuantizedFigures(
+        outputs=outputs,
         advice=advise(
             reference.model,
             runner.model,

@@ -13,6 +13,9 @@ from quantizer._errors import DataError, OptionError
 from quantizer._evaluation import Runner
 from quantizer._evaluation.accuracy import AccuracyTally
 from quantizer._evaluation.judge import judge
+from quantizer._evaluation.results import Estimate
+from quantizer._evaluation.tasks.choosing import task_of
+from quantizer._evaluation.tasks.tally import TaskTally
 from quantizer._numerics import Array
 from quantizer._pipeline.compare import Metric, outputs_by_sample
 from quantizer._reporting.report import Goal
@@ -38,9 +41,7 @@ class Aim:
         if not math.isfinite(self.min_sqnr or self.max_drop or 0):
             raise OptionError("the goal must be a finite number")
         if self.max_drop is not None and self.data is None:
-            raise OptionError(
-                "--max-drop needs labelled data to measure it on: give --eval (eval= in Python)"
-            )
+            raise OptionError("--max-drop needs data to measure it on: give --eval (eval= in Python)")
         if self.metric and self.max_drop is None:
             raise OptionError("metric= needs max_drop=, the most by which the metric may fall")
         if self.data is not None and not self.is_set:
@@ -54,6 +55,8 @@ class Aim:
         """The worst of the sets of samples counts."""
         if self.min_sqnr is not None:
             return _Sqnr(self.min_sqnr, open_reference, sets)
+        if not self.metric and task_of(open_reference(), sets[0][0]):
+            return _TaskDrop(self, open_reference, sets[0])
         return _Drop(self, open_reference(), sets[0])
 
 
@@ -100,6 +103,40 @@ class _Sqnr:
         )
 
 
+class _TaskDrop:
+    """In the main figure of the model's task. Without labels, the float model's results are the truth."""
+
+    def __init__(self, aim: Aim, open_reference: Callable[[], Runner], samples: Sequence[Sample]) -> None:
+        self._aim, self._open_reference, self._samples = aim, open_reference, samples
+        self._drop([])  # Refuses what could not be measured, before the work.
+
+    def __call__(self, runner: Runner) -> Goal:
+        (name, drop), limit = self._drop([runner]), self._aim.max_drop or 0.0
+        return Goal(
+            kind="max_drop",
+            limit=limit,
+            reached=drop.value,
+            is_met=drop.value <= limit,
+            samples=_count(self._samples),
+            metric=name,
+            interval=drop.interval,
+        )
+
+    def _drop(self, others: list[Runner]) -> tuple[str, Estimate]:
+        runners = [self._open_reference(), *others]
+        tally = TaskTally(runners[0], len(runners), self._aim.data, self._aim.label_offset)
+        for sample in self._samples:
+            tally.add(sample, [runner.run_to_judge(sample) for runner in runners])
+        found = tally.figures()
+        if tally.unfit:
+            raise DataError(f"the labels of the --eval data cannot be used: {tally.unfit}")
+        if warning := next(tally.warnings(found[0]), None):
+            raise DataError(f"a drop on the --eval data would say nothing. {warning}")
+        if (drop := found[-1].drop) is None:
+            raise DataError("--max-drop needs target images in the --eval data: give some, or use --min-sqnr")
+        return next(iter(found[0].figures)), drop
+
+
 class _Drop:
     def __init__(self, aim: Aim, reference: Runner, samples: Sequence[Sample]) -> None:
         self._aim, self._samples = aim, samples
@@ -140,7 +177,7 @@ class _Drop:
         if not tally.classes:
             raise OptionError(
                 "--max-drop measures top-1 accuracy, and the first output is no vector of class scores: "
-                "use --min-sqnr, or metric= in Python"
+                "use --task, --min-sqnr, or metric= in Python"
             )
         if not (accuracy := tally.accuracy()):
             raise DataError(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from quantizer._errors import ModelError
 from quantizer._evaluation import Runner
+from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._formats import Content, format_of, read_model, write_model
 from quantizer._formats.content import read_content
 from quantizer._passes import mark_dequantization, prepare_as_reference
@@ -32,9 +33,9 @@ class ModelFile:
         return cls(content, path)
 
 
-def reference_runner(model: ModelFile, device: str = "litert") -> Runner:
+def reference_runner(model: ModelFile, device: str = "litert", task: TaskChoice | None = None) -> Runner:
     """The float model as the yardstick for quantized ones."""
     module = model.module.copy()
     content = write_model(module) if prepare_as_reference(module) else model.content
     mark_dequantization(module)
-    return Runner(module, content, device)
+    return Runner(module, content, device, task)

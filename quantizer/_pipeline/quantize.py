@@ -9,6 +9,8 @@ from typing import Any
 from quantizer._algorithms.candidate import Built, Candidate
 from quantizer._data import DataOptions, SampleStream, script_files
 from quantizer._errors import DataError
+from quantizer._evaluation.detection.naming import TaskChoice
+from quantizer._evaluation.tasks.choosing import task_of
 from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._graph import Model
 from quantizer._notices import Notice, logged
@@ -48,6 +50,7 @@ class Request:
     effort: str
     ranges: str | None
     aim: Aim
+    task: TaskChoice
     reading: DataOptions
     workers: Workers
     report: StrPath | None
@@ -71,7 +74,7 @@ def quantize(
     choices = request.recipe.choices(original.module, module)
     needs_ranges = needs_data(settings, choices)
     inputs = _open_inputs(original, module, calib, saved, request, needs_ranges)
-    open_reference = partial(reference_runner, original)
+    open_reference = partial(reference_runner, original, task=request.task)
     gauge = aim.gauge(open_reference, [spooled(inputs.eval)]) if inputs.eval else None
 
     keep = max(KEPT_SAMPLES[effort], KEPT_SAMPLES["default"] * aim.is_set)
@@ -85,6 +88,8 @@ def quantize(
         workers=request.workers,
         keep=keep,
     )
+    if request.task.name and calibration.samples:
+        task_of(open_reference(), calibration.samples[0])  # Refuses one that does not fit, before the work.
     set_state(module, Pairing(module, request.reading.state_names, earlier_pairs(saved, inputs.calib)).pairs)
     plan = Plan(settings, calibration.observed, choices=choices)
     cut_masks(module, plan)
@@ -107,7 +112,9 @@ def quantize(
     report = report_on(original, calibration, tuning, verdict, effort, request.ranges, goal, warnings)
 
     if request.report:
-        write_atomically(request.report, page(original, tuning.file, check.samples, report).encode())
+        write_atomically(
+            request.report, page(original, tuning.file, check.samples, report, request.task).encode()
+        )
     if request.save_recipe:
         recipe = request.recipe.text_with(tuning.raised, original.module, module)
         write_atomically(request.save_recipe, recipe.encode())

@@ -11,6 +11,7 @@ from typing import Any
 from quantizer import _graph
 from quantizer._data import Sample
 from quantizer._evaluation import Runner
+from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._formats import Content
 from quantizer._numerics import Array
 from quantizer._parallel.shards import run_shards
@@ -24,11 +25,11 @@ Outputs = list[list[Array]]  # Of each model for one sample, with the inner tens
 _SAMPLES_IN_FLIGHT = 4
 
 
-def open_runners(models: Sequence[ModelFile], device: str) -> list[Runner]:
+def open_runners(models: Sequence[ModelFile], device: str, task: TaskChoice | None = None) -> list[Runner]:
     """The float model comes first."""
     others = (Runner(each.module.copy(), each.content, device) for each in models[1:])
     # Only the quantized models go to a simulated target.
-    return [reference_runner(models[0], device if device in DEVICES else "cpu"), *others]
+    return [reference_runner(models[0], device if device in DEVICES else "cpu", task), *others]
 
 
 def run_models(

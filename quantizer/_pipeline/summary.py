@@ -8,6 +8,7 @@ from typing import Any
 from quantizer import _graph
 from quantizer._algorithms.candidate import Built
 from quantizer._data import Sample
+from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._evaluation.judge import Judgement
 from quantizer._evaluation.results import JudgedOutput
 from quantizer._notices import code_of
@@ -132,12 +133,16 @@ def _type_of(node: _graph.Node) -> str | None:
     return next((str(dtype) for dtype in (DType.INT16, DType.UINT8) if dtype in types), "int8")
 
 
-def page(reference: ModelFile, file: Built, samples: Sequence[Sample], report: Report) -> str:
+def page(
+    reference: ModelFile, file: Built, samples: Sequence[Sample], report: Report, task: TaskChoice
+) -> str:
     plan = file.plan
     reasons = {node.input(at).name: choice.reason for (node, at), choice in plan.reads.items()}
     reasons |= {tensor.name: choice.reason for tensor, choice in plan.stored.items()}
     reasons |= {node.name: str(reason) for node, reason in plan.reasons.items()}
-    comparison = ComparisonJob(reference, [ModelFile(file.content)], "litert").run(samples, reasons)
+    comparison = ComparisonJob(reference, [ModelFile(file.content)], "litert", task=task).run(
+        samples, reasons
+    )
     warnings = [
         "These figures are from calibration samples, so they are a check and not an evaluation.",
         *report.problems,

@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any, Literal
 
 from quantizer._evaluation.results import ErrorOverTime, Errors, ModelFigures, OutputErrors, QuantizedFigures
+from quantizer._reporting.figures import FIGURE_TITLES, figure_text, margin_text
 from quantizer._text import counted, printable, shorten, size_text, table
 
 _COLUMNS = 100
@@ -26,6 +27,8 @@ class Comparison:
     float_model: ModelFigures
     models: list[QuantizedFigures]
     warning_codes: list[str] = field(default_factory=list)  # One for each warning.
+    task: str | None = None  # None for a classifier, and for a model whose task is not known.
+    truth: Literal["labels", "float"] | None = None  # What the figures of the task are measured against.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -42,11 +45,12 @@ class Comparison:
         lines += _wrapped(
             f"{counted(self.samples, 'sample')} on {self.device}. Normalization: {normalization}"
         )
-        lines += ["", *table(summary_rows(self, name_width=28))]
+        lines += [*_wrapped(task_text(self)), "", *table(summary_rows(self, name_width=24))]
         for model in self.models:
             lines += [
                 "",
                 *([shorten(model.name, _COLUMNS)] if len(self.models) > 1 else []),
+                *_wrapped(against_float_text(self, model)),
                 *_details(model),
             ]
         return printable("\n".join(line[:_COLUMNS] for line in lines))
@@ -69,23 +73,44 @@ def drop_text(model: QuantizedFigures) -> str:
     return f"{model.drop:.1f} ({low:.1f} to {high:.1f}{', noise' if low <= 0 <= high else ''})"
 
 
+def main_figure(model: ModelFigures) -> str:
+    """The title of the one that `drop` is in."""
+    return next(title for name, title in FIGURE_TITLES.items() if getattr(model, name) is not None)
+
+
+def task_text(comparison: Comparison) -> str:
+    if not comparison.task:
+        return ""
+    heads = [f" ({each.boxes.head})" for each in comparison.models[0].outputs if each.boxes]
+    truth = "the labels" if comparison.truth == "labels" else "the float model's results, for want of labels"
+    return f"Task: {comparison.task}{''.join(heads[:1])}, against {truth}. ± gives a 95% interval."
+
+
+def against_float_text(comparison: Comparison, model: QuantizedFigures) -> str:
+    figures = ", ".join(
+        f"{FIGURE_TITLES[name]} {figure_text(name, each.value, each.interval)}"
+        for name, each in model.against_float.items()
+    )
+    return f"Against the float model's results: {figures}" if figures and comparison.truth == "labels" else ""
+
+
 def summary_rows(comparison: Comparison, name_width: int) -> list[list[str]]:
     """With a header, and without the columns that no model has."""
     rows = []
     for model in (comparison.float_model, *comparison.models):
-        against = (
-            [number(model.agreement), drop_text(model)] if isinstance(model, QuantizedFigures) else ["", ""]
-        )
+        # The float model is not in doubt where it is the truth.
+        is_truth = model is comparison.float_model and comparison.truth == "float"
+        cells = {
+            name: figure_text(
+                name, getattr(model, name, None), None if is_truth else model.intervals.get(name)
+            )
+            for name in (*FIGURE_TITLES, "agreement")
+        }
+        against = cells.pop("agreement"), drop_text(model) if isinstance(model, QuantizedFigures) else ""
         metric = "" if model.metric is None else f"{model.metric:.4g}"
-        figures = (
-            size_text(model.bytes),
-            f"{model.latency_ms:.3g}",
-            number(model.top1),
-            number(model.top5),
-            metric,
-        )
+        figures = size_text(model.bytes), f"{model.latency_ms:.3g}", *cells.values(), metric
         rows.append([shorten(model.name, name_width), *figures, *against])
-    return _filled(["model", "size", "ms", "top-1", "top-5", "metric", "agrees", "drop (95%)"], rows)
+    return _filled(["model", "size", "ms", *FIGURE_TITLES.values(), "metric", "agrees", "drop (95%)"], rows)
 
 
 def output_rows(model: QuantizedFigures, name_width: int) -> list[list[str]]:
@@ -94,7 +119,9 @@ def output_rows(model: QuantizedFigures, name_width: int) -> list[list[str]]:
     for output in model.outputs:
         name = shorten(output.name, name_width) if not output.in_front_of else _inner_name(output, name_width)
         choices = number(output.agreement), "" if output.kl is None else f"{output.kl:.2g}"
-        rows.append([name, *_error_cells(output), number(output.worst_sqnr_db), *choices])
+        sqnr, *errors = _error_cells(output)
+        sqnr += margin_text(output.sqnr_db, output.sqnr_interval)
+        rows.append([name, sqnr, *errors, number(output.worst_sqnr_db), *choices])
         rows += [
             [f"  {part.start}:{part.stop} on axis {part.axis}", *_error_cells(part), "", "", ""]
             for part in output.weak_slices
@@ -131,7 +158,7 @@ def _plot(curve: ErrorOverTime) -> list[str]:
 
 
 def _details(model: QuantizedFigures) -> list[str]:
-    lines = table(output_rows(model, name_width=32))
+    lines = table(output_rows(model, name_width=28))
     lines += [line for curve in model.over_time for line in _plot(curve)]
     if ranked := [layer for layer in model.layers if layer.effect_db is not None][:_LAYERS_SHOWN]:
         header = ["#", "operator", "layer", "effect", "weights", "activ.", "own", "clipped", "levels"]

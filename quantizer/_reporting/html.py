@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import math
 from importlib import resources
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from quantizer._evaluation.results import ErrorOverTime, Histogram, LayerErrors
-from quantizer._numerics import Array
 from quantizer._reporting import comparison as views
 from quantizer._text import printable, shorten
 
@@ -20,7 +15,6 @@ if TYPE_CHECKING:
 
     from quantizer._reporting.comparison import Comparison
 
-_THUMBNAIL_SIZE = 96
 CHART_WIDTH, CHART_HEIGHT, CHART_TOP_DB = 900, 200, 60
 
 
@@ -83,20 +77,3 @@ def _bars(histogram: Histogram) -> str:
         + "".join(f"V{20 * (1 - math.log1p(count) / tallest):.1f}h1" for count in histogram.counts)
         + "V20z"
     )
-
-
-def thumbnail(pixels: Array | None) -> str | None:
-    if pixels is None:
-        return None
-    from PIL import Image
-
-    values = np.nan_to_num(pixels[..., :3].astype(np.float32))
-    if pixels.dtype != np.uint8:
-        values = (values - values.min()) * (255 / max(float(np.ptp(values)), 1e-30))
-    image = Image.fromarray(
-        values.astype(np.uint8).squeeze(-1) if values.shape[-1] == 1 else values.astype(np.uint8)
-    )
-    image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
-    content = io.BytesIO()
-    image.save(content, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"

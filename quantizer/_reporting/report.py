@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from quantizer._evaluation.results import JudgedOutput
+from quantizer._reporting.figures import FIGURE_TITLES, margin_text
 from quantizer._text import counted, printable, shorten, size_text, table
 
 _REPAIRS_SHOWN = _STATES_SHOWN = 8
@@ -51,19 +52,23 @@ class MethodGain:
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
-    """In dB for the worst output, or in points of top-1 accuracy or the units of the caller's metric."""
+    """In dB for the worst output, or in points of top-1, of a task's figure or of the caller's metric."""
 
     kind: Literal["min_sqnr", "max_drop"]
     limit: float
     reached: float
     is_met: bool
     samples: int
+    metric: str | None = None  # The figure of a task that dropped, such as map50.
+    interval: tuple[float, float] | None = None  # Of that drop, at 95%.
 
     def __str__(self) -> str:
+        drop = f"{self.reached:g}{margin_text(self.reached, self.interval)}"
+        drop += f" in {FIGURE_TITLES[self.metric]}" if self.metric else ""
         wanted = (
             f"{self.reached:g} dB, for at least"
             if self.kind == "min_sqnr"
-            else f"a drop of {self.reached:g}, for at most"
+            else f"a drop of {drop}, for at most"
         )
         return f"{wanted} {self.limit:g} (on {counted(self.samples, 'sample')})"
 
@@ -187,7 +192,8 @@ def _box_lines(report: Report) -> list[str]:
     if boxes is None or not report.is_conclusive:
         return []
     truth = f"the float model's {boxes.float_boxes} boxes"
-    return [f"mAP50 {boxes.map50:.1f} on {truth}, {boxes.sqnr_db:.1f} dB  (read as {boxes.head})"]
+    map50 = f"{boxes.map50:.1f}{margin_text(boxes.map50, boxes.map50_interval)}"
+    return [f"mAP50 {map50} on {truth}, {boxes.sqnr_db:.1f} dB  (read as {boxes.head})"]
 
 
 def _integer_operators(report: Report) -> list[str]:

@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 
 import quantizer
 from quantizer._evaluation.detection.boxes import iou
 from quantizer._evaluation.detection.recognition import recognize
 from quantizer._formats import read_model
 from tests.support import detectors
-from tests.support.detectors import SIDE, scenes
+from tests.support.detectors import SIDE, invoker, scenes
 from tests.support.net import Net
 
 HEADS = [
@@ -25,21 +24,13 @@ HEADS = [
 ]
 
 
-def run(content, image):
-    interpreter = Interpreter(model_content=content)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], image[None])
-    interpreter.invoke()
-    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
-
-
 @pytest.mark.parametrize(("name", "build"), HEADS)
 def test_each_head_is_recognized_and_its_boxes_lie_on_the_objects(name, build):
     content = build()
     detector = recognize(read_model(content))
     assert detector.name == name and detector.classes in (3, None)
     for image, truth in zip(*scenes(3), strict=True):
-        outputs = run(content, image)
+        outputs = invoker(content)(image)
         found = detector.boxes(outputs).confident()
         overlaps = iou(truth[:, None, 1:] / SIDE, found.corners) * (truth[:, :1] == found.classes)
         assert detector.fits(outputs) and overlaps.max(1).min() > 0.75
@@ -86,7 +77,7 @@ def test_scores_that_share_an_int8_output_with_pixels_ruin_the_boxes():
 
 def test_the_smooth_figure_grows_with_the_error_and_ignores_empty_anchors():
     content = detectors.yolox()
-    detector, (wanted,) = recognize(read_model(content)), run(content, scenes(1)[0][0])
+    detector, (wanted,) = recognize(read_model(content)), invoker(content)(scenes(1)[0][0])
     is_empty = (wanted[..., 4] * wanted[..., 5:].max(-1) < 0.01)[..., None]
     shift = np.float32([1, 1, 0, 0, 0, 0, 0, 0])
     assert detector.energy([wanted], [wanted + 3 * shift * is_empty])[1] < 1e-9

@@ -1,10 +1,12 @@
 """Tiny detectors with the heads of the usual exports. They find the coloured squares of `scenes`."""
 
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter
 
 from tests.support.net import VALID, Net
 
 SIDE, STRIDES, CLASSES = 64, (8, 16), 3
+BIASES = {8: -8.6, 16: -4.8}  # Small squares are bright and large ones dim, so each scale finds its own.
 
 
 def scenes(count, seed=0, side=SIDE):
@@ -18,11 +20,26 @@ def scenes(count, seed=0, side=SIDE):
                 rng.choice(STRIDES),
                 rng.integers(3),
             )
-            image[y : y + size, x : x + size, kind] = rng.uniform(0.55, 1)
+            image[y : y + size, x : x + size, kind] = (
+                rng.uniform(0.85, 1) if size == 8 else rng.uniform(0.5, 0.6)
+            )
             boxes.append((kind, x, y, x + size, y + size))
         images.append(image)
         truths.append(np.array(boxes))
     return np.float32(images), truths
+
+
+def invoker(content):
+    """From one image to the outputs, in LiteRT."""
+    interpreter = Interpreter(model_content=content)
+    interpreter.allocate_tensors()
+
+    def run(image):
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], image[None])
+        interpreter.invoke()
+        return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+    return run
 
 
 class _Builder:
@@ -34,14 +51,14 @@ class _Builder:
         """On the mean colour of each cell."""
         net = self.net
         pooled = net.pool("AVERAGE_POOL_2D", self.image, stride, stride)
-        kernel = np.reshape(weights, (-1, 1, 1, 3)) + net.rng.normal(0, 0.03, (len(bias), 1, 1, 3))
+        kernel = np.reshape(weights, (-1, 1, 1, 3)) + net.rng.normal(0, 0.01, (len(bias), 1, 1, 3))
         return net.op("CONV_2D", pooled, kernel, np.float32(bias), padding=VALID, strideW=1, strideH=1)
 
     def constant(self, stride, values):
         return self.layer(stride, np.zeros((len(values), 3)), values)
 
     def classes(self, stride):
-        return self.layer(stride, 12 * np.eye(3), [-7 + stride / 8] * 3)
+        return self.layer(stride, 12 * np.eye(3), [BIASES[stride]] * 3)
 
     def objectness(self, stride):
         return self.layer(stride, np.full((1, 3), 12.0), [-5])
@@ -65,7 +82,7 @@ def _cells():
     return np.float32([(x, y, s) for s in STRIDES for y in range(SIDE // s) for x in range(SIDE // s)])
 
 
-def yolov8(unit=SIDE, more=None, batch=1):
+def yolov8(unit=SIDE, more=None, batch=1, is_disguised=False):
     """[1, 4 + classes, anchors]. `more` is "keypoints" or "masks"."""
     b = _Builder(batch)
     raw = b.rows([b.net.concat(b.constant(s, [0.5, 0.5, 1, 1]), b.classes(s)) for s in STRIDES], 7)
@@ -77,6 +94,7 @@ def yolov8(unit=SIDE, more=None, batch=1):
     elif more == "masks":
         parts.append(b.rows([b.constant(s, np.linspace(-1, 1, 32)) for s in STRIDES], 32))
     output = b.net.op("TRANSPOSE", b.net.concat(*parts), [0, 2, 1])
+    output = b.net.op("ABS", output) if is_disguised else output
     return b.net.build(output, *[b.net.conv(b.image, 32)] * (more == "masks"))
 
 
@@ -88,7 +106,7 @@ def yolov5(unit=SIDE):
         b.layer(
             s,
             np.tile(weights, (3, 1)),
-            [v for o in (-5, -30, -30) for v in (-1.1, -1.1, 0, 0, o, *[-7 + s / 8] * 3)],
+            [v for o in (-5, -30, -30) for v in (-1.1, -1.1, 0, 0, o, *[BIASES[s]] * 3)],
         )
         for s in STRIDES
     ]
@@ -126,5 +144,5 @@ def raw_ssd():
     """Boxes and logits apart, with two anchors in each cell, which the file does not hold."""
     b = _Builder()
     boxes = b.rows([b.constant(s, [0, 0, -6.93, -6.93] * 2) for s in STRIDES], 4)
-    logits = [b.layer(s, np.tile(12 * np.eye(3), (2, 1)), [-7 + s / 8] * 3 + [-30] * 3) for s in STRIDES]
+    logits = [b.layer(s, np.tile(12 * np.eye(3), (2, 1)), [BIASES[s]] * 3 + [-30] * 3) for s in STRIDES]
     return b.net.build(boxes, b.rows(logits, CLASSES))

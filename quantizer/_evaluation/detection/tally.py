@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from quantizer._data import Sample
 from quantizer._evaluation.detection.average_precision import Matches, match_boxes, mean_average_precision
-from quantizer._evaluation.detection.detectors import Detector
+from quantizer._evaluation.detection.detectors import Detector, UserDecoded
 from quantizer._evaluation.errors import decibels
 from quantizer._evaluation.kinds import Loss
 from quantizer._evaluation.results import BoxFigures
-from quantizer._evaluation.runner import single_samples
+from quantizer._evaluation.runner import have_same_shapes, single_samples
+from quantizer._evaluation.uncertainty import estimate, resamplings
 from quantizer._numerics import Array
 
 # Limits for the SQNR of the boxes, which on a few dozen photos is far steadier than their mAP.
@@ -26,6 +25,7 @@ class BoxTally:
 
     def add(self, sample: Sample, wanted: Sequence[Array], got: Sequence[Array]) -> None:
         detector = self.detector
+        self._fits &= isinstance(detector, UserDecoded) or have_same_shapes(sample, wanted, got)
         for ours, theirs in zip(single_samples(sample, wanted), single_samples(sample, got), strict=True):
             self._fits = self._fits and detector.fits(ours)
             if self._fits:
@@ -38,11 +38,13 @@ class BoxTally:
         count = sum(len(each.true_classes) for each in self._matches)
         if not self._fits or count < _FEWEST_BOXES:
             return None
-        map50 = mean_average_precision(self._matches, np.ones((1, len(self._matches))))[0, 0]
+        images = len(self._matches)
+        map50 = estimate("map50", mean_average_precision(self._matches, resamplings(images))[0], images)
         return BoxFigures(
             head=self.detector.name,
             float_boxes=count,
-            map50=round(float(map50), 2),
+            map50=map50.value,
+            map50_interval=map50.interval,
             sqnr_db=round(decibels(self._signal, self._noise), 2),
         )
 

@@ -1,0 +1,67 @@
+"""What a task must know. To add one, write such a class and have `choosing.py` give it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from quantizer._data.photos import Photo
+from quantizer._evaluation.results import View
+from quantizer._numerics import Array
+
+
+@dataclass(frozen=True)
+class Label:
+    """What the data tells of one sample."""
+
+    given: Any  # What came with it, such as a row of `y`, or None.
+    photo: Photo | None
+
+    def array(self) -> Array | None:
+        """If more than a class number came with it."""
+        values = np.asarray(self.given)
+        return values if values.ndim and values.dtype.kind in "biuf" else None
+
+
+class Task(ABC):
+    """Each method takes one sample, but for `figures`.
+
+    A prediction is what the outputs mean, and a truth is what it is held to. A record is the little that must
+    be kept of the two.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def predict(self, outputs: Sequence[Array]) -> Any: ...
+
+    def as_truth(self, prediction: Any) -> Any:
+        """From the float model's prediction."""
+        return prediction
+
+    @abstractmethod
+    def truth(self, label: Label, prediction: Any) -> Any:
+        """None if the sample has no label of this kind. It may raise UnfitLabelsError."""
+
+    @abstractmethod
+    def record(self, prediction: Any, truth: Any) -> Any: ...
+
+    @abstractmethod
+    def figures(self, records: Sequence[Any], weights: Array) -> dict[str, Array]:
+        """Each for every row of `weights`, which says how often each sample counts. The main one is first."""
+
+    @abstractmethod
+    def loss(self, wanted: Any, got: Any) -> tuple[float, str]:
+        """Of two predictions: a number that ranks the worst samples, and what was lost in words."""
+
+    def views(self, truth: Any, wanted: Any, got: Any) -> list[View]:
+        """To draw on the sample. `truth` is None without labels."""
+        return []
+
+
+def weighted_ratio(pairs: Sequence[tuple[float, float]], weights: Array) -> Array:
+    """The sum of the first numbers over that of the second ones, or NaN."""
+    above, below = (weights @ np.array(pairs, np.float64)).T
+    return np.asarray(above / np.where(below, below, np.nan))
