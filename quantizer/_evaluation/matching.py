@@ -24,7 +24,8 @@ def real_constant(tensor: Tensor) -> Array:
 
 
 def variables(node: Node) -> list[Tensor]:
-    return [tensor for tensor in node.present_inputs if not is_static(tensor)]
+    """A fused recurrent operator's own state is none of them."""
+    return [t for t in node.present_inputs if not is_static(t) and (t.producer or not t.is_variable)]
 
 
 def match_tensors(reference: Graph, graph: Graph, ends: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:

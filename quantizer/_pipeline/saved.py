@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantizer import _graph
-from quantizer._calibration import EVERY_METHOD, Observer, watched_tensors
+from quantizer._calibration import EVERY_METHOD, Observer, observer_for, watched_tensors
 from quantizer._calibration.fingerprint import fingerprint
 from quantizer._calibration.summary import Summary
 from quantizer._data import Sample
@@ -13,6 +13,7 @@ from quantizer._errors import DataError
 from quantizer._graph.state import StatePair
 from quantizer._notices import Notice
 from quantizer._numerics import Array
+from quantizer._ops.recurrent import inner_tensors
 from quantizer._parallel.workers import Workers
 from quantizer._pipeline.observing import observe
 from quantizer._text import counted, printable
@@ -45,6 +46,13 @@ class Saved:
         missing = f"{counted(found.count(None), 'tensor')} that these settings add to the model"
         remedy = "`quantize calibrate` with the same --target measures them on all samples"
         if not kept:
+            inner = {tensor for node in form.nodes() for tensor in inner_tensors(node)}
+            if all(saved or t in inner for saved, t in zip(found, watched_tensors(form), strict=True)):
+                text = (
+                    f"{self.origin} has no ranges for the state of fused recurrent layers, so they stay float"
+                )
+                self.warnings.append(Notice("no-kept-samples", f"{text}. Run `quantize calibrate` again"))
+                return [saved or observer_for(method) for saved, method in zip(found, methods, strict=True)]
             raise DataError(f"{self.origin}: no statistics for {missing}, and no samples either. {remedy}")
         text = f"{self.origin}: {missing} were measured on the {kept} kept samples. {remedy}"
         self.warnings.append(Notice("measured-on-kept-samples", text))

@@ -13,6 +13,7 @@ from quantizer._evaluation.judge import Judgement
 from quantizer._evaluation.results import JudgedOutput
 from quantizer._notices import code_of
 from quantizer._numerics import DType
+from quantizer._ops import Trait, has_trait
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._pipeline.compare import ComparisonJob
 from quantizer._pipeline.gathering import SeenData
@@ -124,6 +125,8 @@ def _type_counts(model: _graph.Model, plan: Plan) -> dict[str, Any]:
 def _type_of(node: _graph.Node) -> str | None:
     if computes_in_float(node):
         return "float"
+    if has_trait(node, Trait.RECURRENT) and node.output.is_quantized:  # Its state has 16 bits in any case.
+        return str(node.output.dtype)
     # A SOFTMAX that reads int8 and writes int16 is an int8 kernel.
     types = {t.dtype for t in node.present_inputs if t.is_quantized} or {
         t.dtype for t in node.outputs if t.is_quantized

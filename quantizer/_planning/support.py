@@ -71,9 +71,7 @@ def _misfit_of_recurrent(node: Node) -> str | None:
     if other := next((t.dtype for t in node.present_inputs if t.dtype is not DType.FLOAT32), None):
         return f"it has {other} operands"
     is_prepared = node.optional_input(SVDF_BIAS) if node.op == "SVDF" else node.intermediates
-    return integer_misfit(node) or (
-        None if is_prepared else "it has no such kernel, and could not be unrolled"
-    )
+    return integer_misfit(node) or (None if is_prepared else "the target has no integer kernel for it")
 
 
 def were_seen(tensors: Iterable[Tensor], plan: Plan) -> bool:
