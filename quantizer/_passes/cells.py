@@ -6,12 +6,12 @@
 Each of f, i, o and z is a LOGISTIC of a matrix product. c and h are the cell's memory.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._ops import Trait, has_trait
-from quantizer._ops.conversions import CONVERSIONS
+from quantizer._passes.paths import is_pointwise, unreshaped, upstream
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Cell:
         results = [node for curve in curves for node in curve.output.consumers if node.op == "MUL"]
         memory = {self.old, self.new}
         sources = (tensor for node in (*self.update, *results) for tensor in node.present_inputs)
-        return [*results, *_upstream(sources, lambda n: _is_pointwise(n) and memory.isdisjoint(n.outputs))]
+        return [*results, *upstream(sources, lambda n: is_pointwise(n) and memory.isdisjoint(n.outputs))]
 
     @property
     def products(self) -> list[Node]:
@@ -54,10 +54,10 @@ def _cell(total: Node, kept: Tensor, fresh: Tensor) -> Cell | None:
         return Cell(old, total.output, [product, total])
     difference = _maker(old)
     if difference and difference.op == "SUB":
-        first, second = map(_source, difference.present_inputs)
-        if second is _source(fresh) and _is_candidate(second):  # n + z * (h - n)
+        first, second = map(unreshaped, difference.present_inputs)
+        if second is unreshaped(fresh) and _is_candidate(second):  # n + z * (h - n)
             return Cell(first, total.output, [difference, product, total])
-        if second is _source(fresh) and _is_candidate(first):  # h + z * (n - h)
+        if second is unreshaped(fresh) and _is_candidate(first):  # h + z * (n - h)
             return Cell(second, total.output, [difference, product, total])
     return None
 
@@ -75,27 +75,5 @@ def _is_candidate(tensor: Tensor) -> bool:
     return (node := _maker(tensor)) is not None and node.op == "TANH"
 
 
-def _source(tensor: Tensor) -> Tensor:
-    while (node := tensor.producer) and (node.op in CONVERSIONS or has_trait(node, Trait.RESHAPES)):
-        if node.input(0).is_constant:
-            break
-        tensor = node.input(0)
-    return tensor
-
-
 def _maker(tensor: Tensor) -> Node | None:
-    return _source(tensor).producer
-
-
-def _is_pointwise(node: Node) -> bool:
-    return has_trait(node, Trait.ELEMENTWISE | Trait.TAKES_PARTS | Trait.LAYOUT)
-
-
-def _upstream(tensors: Iterable[Tensor], passes: Callable[[Node], bool]) -> list[Node]:
-    found: dict[Node, None] = {}
-    pending = list(tensors)
-    while pending:
-        if (node := pending.pop().producer) and node not in found and passes(node):
-            found[node] = None
-            pending += node.present_inputs
-    return list(found)
+    return unreshaped(tensor).producer

@@ -8,12 +8,13 @@ Names come first. Exporters often lose them, so the graph is asked next, from th
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 from quantizer._graph import EntryPoint, Node, Port, Tensor
 from quantizer._ops import Trait, has_trait
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._passes.cells import find_cells
+from quantizer._passes.paths import anything, blends, downstream, is_pointwise, moves_values, unreshaped
 
 Positions = dict[int, int]  # From inputs to outputs.
 
@@ -34,7 +35,6 @@ _STATE_WORDS = {
 }
 _STATE_WORDS |= {"h", "c", "past"}
 _ALIASES = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}  # As PyTorch's documentation names them.
-_BLENDS = ("ADD", "SUB", "MUL")
 
 
 def _words(name: str) -> list[str]:
@@ -87,7 +87,7 @@ def evident_pairs(entry: EntryPoint) -> Positions:
         return {}
     pairs = _pair_up(entry, every, (), (_named_as_state, _updated, _gated))
     # An LSTM's other state is multiplied into the gates of its cell, as its data is.
-    behind = _reach((entry.outputs[out].tensor for out in pairs.values()), _is_pointwise)
+    behind = downstream((entry.outputs[out].tensor for out in pairs.values()), is_pointwise)
     outputs = {at for at, port in enumerate(entry.outputs) if port.tensor not in behind}
     others = [at for at in every if at not in pairs]
     pairs |= _pair_up(entry, others, {*pairs.values(), *outputs}, (_moved, _recurs))
@@ -102,9 +102,9 @@ def _pair_up(
 ) -> Positions:
     pairs: Positions = {}
     options = [{at: link(entry, at) for at in inputs} for link in links]
-    ends = {at: _unmoved(port.tensor) for at, port in enumerate(entry.outputs)}
+    ends = {at: unreshaped(port.tensor) for at, port in enumerate(entry.outputs)}
     wanted = {out for each in options for outs in each.values() for out in outs}
-    behind = {out: _reach([ends[out]], lambda node: True) for out in wanted}
+    behind = {out: downstream([ends[out]], anything) for out in wanted}
 
     def first_of(outs: list[int]) -> int | None:
         """The one from which the others are computed, as a later layer's state or the result is."""
@@ -148,17 +148,17 @@ def _named_as_state(entry: EntryPoint, at: int) -> list[int]:
 def _moved(entry: EntryPoint, at: int) -> list[int]:
     """A buffer of one step is not read for its next value. That is what the buffer is joined with."""
     source = entry.inputs[at].tensor
-    if found := _fitting(entry, at, _reach([source], moves_values)):
+    if found := _fitting(entry, at, downstream([source], moves_values)):
         return found
-    joins = (node for tensor in _reach([source], _lays_out) for node in tensor.consumers)
-    beside = {_unmoved(t) for node in joins if node.op == "CONCATENATION" for t in node.present_inputs}
-    return [out for out in _fitting(entry, at) if _unmoved(entry.outputs[out].tensor) in beside]
+    joins = (node for tensor in downstream([source], _lays_out) for node in tensor.consumers)
+    beside = {unreshaped(t) for node in joins if node.op == "CONCATENATION" for t in node.present_inputs}
+    return [out for out in _fitting(entry, at) if unreshaped(entry.outputs[out].tensor) in beside]
 
 
 def _updated(entry: EntryPoint, at: int) -> list[int]:
     """Some of its values stay, and others are new."""
     source = entry.inputs[at].tensor
-    kept = _reach([source], moves_values)
+    kept = downstream([source], moves_values)
     joins = (node for tensor in kept for node in tensor.consumers)
     joined = [
         node.output
@@ -166,68 +166,31 @@ def _updated(entry: EntryPoint, at: int) -> list[int]:
         if (node.op == "DYNAMIC_UPDATE_SLICE" and node.input(0) in kept)
         or (node.op == "CONCATENATION" and node.input(0) in kept and not kept.issuperset(node.present_inputs))
     ]
-    return _fitting(entry, at, _reach(joined, moves_values))
+    return _fitting(entry, at, downstream(joined, moves_values))
 
 
 def _blended(entry: EntryPoint, at: int) -> list[int]:
-    return _fitting(entry, at, _reach([entry.inputs[at].tensor], _blends))
+    return _fitting(entry, at, downstream([entry.inputs[at].tensor], blends))
 
 
 def _gated(entry: EntryPoint, at: int) -> list[int]:
     """It is the memory of a recurrent cell."""
     source = entry.inputs[at].tensor
-    kept = _reach([source], moves_values)
+    kept = downstream([source], moves_values)
     updated = [cell.new for cell in find_cells(entry.graph) if cell.old in kept]
-    return _fitting(entry, at, _reach(updated, moves_values))
+    return _fitting(entry, at, downstream(updated, moves_values))
 
 
 def _computed(entry: EntryPoint, at: int) -> list[int]:
-    return _fitting(entry, at, _reach([entry.inputs[at].tensor], lambda node: True))
+    return _fitting(entry, at, downstream([entry.inputs[at].tensor], anything))
 
 
 def _recurs(entry: EntryPoint, at: int) -> list[int]:
     """An output that a weighted sum of this input gives, with no other matrix product between."""
-    moved = _reach([entry.inputs[at].tensor], moves_values)
+    moved = downstream([entry.inputs[at].tensor], moves_values)
     products = [n.output for t in moved for n in t.consumers if has_trait(n, Trait.MULTIPLIES_MATRICES)]
-    return _fitting(entry, at, _reach(products, _is_pointwise))
+    return _fitting(entry, at, downstream(products, is_pointwise))
 
 
 def _lays_out(node: Node) -> bool:
     return has_trait(node, Trait.LAYOUT) or node.op in CONVERSIONS
-
-
-def moves_values(node: Node) -> bool:
-    return has_trait(node, Trait.MOVES_DATA) or node.op in (*CONVERSIONS, "WHILE")
-
-
-def _blends(node: Node) -> bool:
-    return moves_values(node) or node.op in _BLENDS
-
-
-def _is_pointwise(node: Node) -> bool:
-    return moves_values(node) or has_trait(node, Trait.ELEMENTWISE)
-
-
-def _unmoved(tensor: Tensor) -> Tensor:
-    while (node := tensor.producer) and (has_trait(node, Trait.RESHAPES) or node.op in CONVERSIONS):
-        tensor = node.input(0)
-    return tensor
-
-
-def _reach(sources: Iterable[Tensor], passes: Callable[[Node], bool]) -> set[Tensor]:
-    found = set(sources)
-    pending = list(found)
-    while pending:
-        for tensor in _next_to(pending.pop(), passes):
-            if tensor not in found:
-                found.add(tensor)
-                pending.append(tensor)
-    return found
-
-
-def _next_to(tensor: Tensor, passes: Callable[[Node], bool]) -> Iterator[Tensor]:
-    for node, position in tensor.uses:
-        if passes(node) and not has_trait(node, Trait.READS_SHAPE):
-            # A loop keeps each value in its place, and only by computing does one reach the others.
-            is_in_place = node.op == "WHILE" and passes in (moves_values, _blends, _is_pointwise)
-            yield from node.outputs[position : position + 1] if is_in_place else node.outputs

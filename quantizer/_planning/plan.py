@@ -30,6 +30,7 @@ class Settings:
     scheme: Scheme = SCHEMES["int8"]
     target: Target = field(default_factory=lambda: load_target("litert"), hash=False, repr=False)
     block_size: int = 0  # Of w4 weights, if they come in blocks.
+    open_sides: tuple[str, ...] = ()  # "input" and "output", unless the user chose their type.
 
     @property
     def widest(self) -> DType:
@@ -74,6 +75,7 @@ class Plan:
     # Parameters.
     results: set[Tensor] = field(default_factory=set)  # The outputs of all graphs.
     symmetric: set[Tensor] = field(default_factory=set)  # A fast kernel wants them without a zero point.
+    tied: dict[Tensor, Choice] = field(default_factory=dict)  # They hold a state that a caller hands on.
     stored: dict[Tensor, Choice] = field(default_factory=dict)
     reads: dict[Use, Choice] = field(default_factory=dict)
     dequantized: set[Use] = field(default_factory=set)  # Reads of weights that go through a DEQUANTIZE.
@@ -134,8 +136,11 @@ class Plan:
         return self.observed[tensor].chosen
 
     def pinned(self, tensor: Tensor, dtype: DType) -> Choice | None:
+        """What the recipe sets, or else the encoding of the state that the tensor holds."""
         if (pin := self.choices.pins.get(tensor)) is None:
-            return None
+            tied = self.tied.get(tensor)
+            is_alike = tied and tied.params.dtype.bits == dtype.bits
+            return Choice(tied.params.as_type(dtype), tied.reason) if tied and is_alike else None
         made_as = self.types.get(tensor.producer) if tensor.producer else None
         own = self.interface_type(tensor) or made_as or dtype
         if own.bits != dtype.bits:

@@ -18,6 +18,7 @@ from quantizer._planning.plan import Plan
 from quantizer._planning.raw_units import find_raw_units, may_scale_in_float
 from quantizer._planning.requests import requested_types, type_in_recipe
 from quantizer._planning.speed import faster_in_float
+from quantizer._planning.state import uneven_stacks
 from quantizer._planning.support import fixed_params, refusal, target_refusal
 from quantizer._reasons import Cause, Reason
 
@@ -51,6 +52,9 @@ def choose_precision(model: Model, plan: Plan) -> None:
         sensitive = find_sensitive(model, extremes)
         sensitive |= _misfit_softmaxes(nodes, plan)
         sensitive |= find_raw_units(model, plan)
+        for node in uneven_stacks(model, plan):
+            if node not in requests and (dtype := _type_for_stack(node, plan)):
+                _assign(node, dtype, Reason(Cause.UNEVEN_PARTS), plan)
         raised = {node for node, (dtype, _) in requests.items() if dtype.bits > 8}
         sensitive = find_uneven_joins(model, plan, raised | (sensitive.keys() - requests)) | sensitive
         _raise_precision(
@@ -75,6 +79,12 @@ def choose_precision(model: Model, plan: Plan) -> None:
             ends.follow_input(node)
     if plan.settings.scheme.needs_data:
         _settle_reasons(model, plan)
+
+
+def _type_for_stack(node: Node, plan: Plan) -> DType | None:
+    """Float costs nothing at a float interface."""
+    wider = [dtype for dtype in precisions_for(node, plan) if dtype.bits > 8]
+    return wider[-1 if plan.settings.input_type is DType.FLOAT32 else 0] if wider else None
 
 
 def _uncounted_sums(model: Model) -> set[Node]:

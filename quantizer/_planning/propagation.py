@@ -17,7 +17,8 @@ from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._numerics import DType, QParams, Range
 from quantizer._numerics.qparams import FILL_MAGNITUDE
 from quantizer._ops import Constraint, Trait, definition_of
-from quantizer._ops.control import Passage
+from quantizer._ops.control import ACCESSES, Passage
+from quantizer._passes.paths import between, moves_values
 from quantizer._planning.plan import Choice, Plan, dequantized_from, float_outputs, quantized_to
 from quantizer._planning.support import fixed_params, terms_of
 from quantizer._reasons import Cause
@@ -165,6 +166,15 @@ class _BackwardWalk:
         )
         tie.preferred = next(filter(None, (self._fixed_params(t, dtype) for t in reversed(departures))), None)
         self.ties.append(tie)
+        # A buffer that is only shifted keeps its encoding, although a layer reads it on the way.
+        shifts = (
+            between(passage.arrivals, departures, moves_values) if passage.nodes[0].op in ACCESSES else []
+        )
+        for tensor in (t for node in shifts for t in node.outputs if self._is_made_as(t, dtype)):
+            if tensor not in self._tie_of and not self._fixed_params(tensor, dtype):
+                tie.span = tie.span.union(self._plan.range_of(tensor))
+                self._tie_of[tensor] = tie
+                tie.members.append(tensor)
         for tensor in departures:
             self._claim(tensor, tie)
 
@@ -184,10 +194,11 @@ class _BackwardWalk:
     def _start_at(self, node: Node) -> _Tie | None:
         definition, dtype = terms_of(node, self._plan), self._plan.types[node]
         if pinned := self._pin_on(node):
+            tied = self._plan.tied.get(node.output)
             self.ties.append(
                 _Tie(
                     dtype,
-                    Cause.RECIPE.value,
+                    tied.reason if tied else Cause.RECIPE.value,
                     pinned.span,
                     forced=pinned,
                     is_pinned=True,

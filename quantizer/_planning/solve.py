@@ -18,6 +18,7 @@ from quantizer._planning.propagation import dictated_params, propagate_backward,
 from quantizer._planning.recurrent import choose_inner_params
 from quantizer._planning.requests import check_pins
 from quantizer._planning.speed import wanted_symmetric
+from quantizer._planning.state import set_state_interface, tie_states
 from quantizer._planning.support import rules_for, terms_of
 from quantizer._planning.weight_formats import choose_weight_formats
 from quantizer._planning.weights import WeightPlanner
@@ -38,6 +39,7 @@ def solve(model: Model, plan: Plan) -> None:
     weights = WeightPlanner(plan)
     for _ in range(_MAX_ROUNDS):
         plan.stored, plan.reads, plan.returns = {}, {}, {}
+        tie_states(model, plan)
         seed_outputs(plan)
         propagate_backward(model, plan)
         propagate_forward(model, plan)
@@ -47,6 +49,7 @@ def solve(model: Model, plan: Plan) -> None:
             break
     for graph in entry_graphs(model):
         _choose_interface(graph, plan)
+    set_state_interface(model, plan)
     check_pins(plan)
     _report_odd_tensors(plan)
     weights.choose_for_floats(model)
@@ -171,7 +174,7 @@ def _report_odd_tensors(plan: Plan) -> None:
     dead = [
         t
         for t, seen in plan.observed.items()
-        if t in quantized and seen.with_fills == (0, 0) and 0 not in t.shape
+        if t in quantized and t not in plan.tied and seen.with_fills == (0, 0) and 0 not in t.shape
     ]
     with_nan = [tensor for tensor, seen in plan.observed.items() if seen.saw_nan]
     for tensors, code, problem in (
