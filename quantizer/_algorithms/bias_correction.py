@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from quantizer._algorithms.algorithm import Algorithm
-from quantizer._algorithms.candidate import set_constant
+from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._algorithms.layerwise import NOT_FINITE, Fit, Layer
 from quantizer._graph import Node, Tensor
 from quantizer._interpreter.floats import step_of, variables
@@ -62,4 +62,10 @@ def products_of(node: Node, position: int, weights: Array) -> Step:
     return step_of(node.clone(inputs=tuple(operands), options=options, version=None))
 
 
+def lacks_biases(candidate: Candidate) -> bool:
+    layers = ((node, definition_of(node).weights) for node in candidate.model.nodes())
+    return any(roles and not node.optional_input(roles.bias_position) for node, roles in layers)
+
+
 BIAS_CORRECTION = Algorithm("bias correction", Fit(biases=correct_bias))
+NEW_BIASES = Algorithm("new biases", Fit(biases=correct_bias, adds_biases=True))

@@ -1,11 +1,13 @@
 """Every accuracy method, in the order in which they are tried."""
 
-from quantizer._algorithms.bias_correction import BIAS_CORRECTION
+from quantizer._algorithms.bias_correction import BIAS_CORRECTION, NEW_BIASES
 from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZATION
 from quantizer._algorithms.gated_activations import GATED_ACTIVATIONS
 from quantizer._algorithms.gptq import GPTQ
 from quantizer._algorithms.least_squares import LEAST_SQUARES
 from quantizer._algorithms.mse_clipping import MSE_CLIPPING
+from quantizer._algorithms.narrow_islands import NARROW_ISLANDS
+from quantizer._algorithms.per_tensor_scales import PER_TENSOR_SCALES
 from quantizer._algorithms.pool_scales import POOL_SCALES
 from quantizer._algorithms.range_headroom import RANGE_HEADROOM
 from quantizer._algorithms.residual_streams import RESIDUAL_STREAMS
@@ -14,6 +16,7 @@ from quantizer._algorithms.smoothquant import SMOOTHQUANT
 ALGORITHMS = [
     RANGE_HEADROOM,
     BIAS_CORRECTION,  # Early, and anew in every later trial: the error of the biases would hide all others.
+    NEW_BIASES,
     POOL_SCALES,
     RESIDUAL_STREAMS,
     CROSS_LAYER_EQUALIZATION,
@@ -23,3 +26,6 @@ ALGORITHMS = [
     LEAST_SQUARES,
     GPTQ,
 ]
+
+# These give up accuracy for time or memory, where the target's prices say that it pays.
+ECONOMIES = [*NARROW_ISLANDS, *PER_TENSOR_SCALES]

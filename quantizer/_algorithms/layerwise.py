@@ -56,9 +56,11 @@ class Fit:
 
     weights: tuple[Callable[[Problem], Problem], ...] = ()
     biases: Callable[[Layer, Array], str | None] | None = None  # Takes the rounded weights. Says why not.
+    adds_biases: bool = False  # To the layers that have none, which makes the file larger.
 
     def __add__(self, other: "Fit") -> "Fit":
-        return Fit(tuple(dict.fromkeys(self.weights + other.weights)), self.biases or other.biases)
+        weights = tuple(dict.fromkeys(self.weights + other.weights))
+        return Fit(weights, self.biases or other.biases, self.adds_biases or other.adds_biases)
 
     def __call__(self, candidate: Candidate, context: Context) -> Applied:
         if self == Fit():
@@ -133,6 +135,8 @@ class _Fitter:
     def _layer(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> Layer:
         use = self._uses[node]
         bias = _bias_use(graph, use) if self._fit.biases else None
+        if bias and not (self._fit.adds_biases or bias.node.optional_input(bias.position)):
+            bias = None
         return Layer(graph, node, use.position, _source(use), bias, exact, quantized, self._helper)
 
     def _measure_shared(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> None:

@@ -18,6 +18,7 @@ from quantizer._files import StrPath
 from quantizer._graph.garbage import collect_rarely, restoring_collector
 from quantizer._parallel.workers import Workers
 from quantizer._pipeline import quantize as pipeline
+from quantizer._pipeline.budget import choose_budget
 from quantizer._pipeline.compare import Metric
 from quantizer._pipeline.goals import Aim
 from quantizer._pipeline.preparation import refuse_if_quantized
@@ -46,6 +47,8 @@ def quantize(
     output_type: str | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
+    max_ram: int | str | None = None,
+    max_flash: int | str | None = None,
     eval: Any = None,
     metric: Metric | None = None,
     label_offset: int = 0,
@@ -78,6 +81,7 @@ def quantize(
     `min_sqnr`, or `max_drop` on the data `eval`, has layers raised until that goal is met, as
     `result.report.goal` then tells. `metric(outputs, labels)` replaces top-1 accuracy for `max_drop`.
     `task` says what the model is for, where its graph does not. `decoder(outputs)` gives a detector's boxes.
+    `max_ram` and `max_flash`, in bytes, have accuracy traded for memory, as `result.report.limits` tells.
     Without a goal, an output that would be ruined is repaired, or else `AccuracyError` is raised.
     Nothing is printed unless `progress` is set: read `result.report` for warnings.
     """
@@ -106,6 +110,7 @@ def quantize(
         effort=effort,
         ranges=ranges,
         aim=aim,
+        budget=choose_budget(settings.target, max_ram, max_flash),
         task=TaskChoice(task, decoder),
         reading=DataOptions(
             mean,

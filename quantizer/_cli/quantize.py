@@ -43,6 +43,8 @@ from quantizer._files import check_destination, format_named_by
     click.option(
         "--max-drop", type=float, metavar="POINTS", help="Or until top-1 or mAP50 on --eval falls by no more."
     ),
+    click.option("--max-ram", metavar="BYTES", help="Trade accuracy until it runs in this, such as 64KiB."),
+    click.option("--max-flash", metavar="BYTES", help="Or until the file is no larger."),
     click.option("--eval", type=options.PATH, metavar="DATA", help="The data to measure the goal on."),
     options.label_offset,
     options.task,
@@ -108,5 +110,5 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
         say_aside(f"warning: {warning}")
     for problem in report.problems:
         say_aside(f"error: do not ship this file: {problem}")
-    if report.problems or (report.goal and not report.goal.is_met):
+    if report.problems or not all(each.is_met for each in (report.goal, *report.limits) if each):
         sys.exit(GOAL_MISSED)

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from quantizer._algorithms.candidate import Built, Candidate
+from quantizer._calibration.trained import trained_ranges
 from quantizer._data import DataOptions, SampleStream, script_files
 from quantizer._errors import DataError
 from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._evaluation.tasks.choosing import task_of
 from quantizer._files import StrPath, check_destination, write_atomically
-from quantizer._graph import Model
+from quantizer._graph import Model, Tensor
 from quantizer._notices import Notice, logged
 from quantizer._numerics import DType
+from quantizer._numerics.statistics import Observed
 from quantizer._parallel.workers import Workers
+from quantizer._pipeline.budget import estimates_of, limits_of, missed_limits
 from quantizer._pipeline.checking import Check
 from quantizer._pipeline.gathering import (
     KEPT_SAMPLES,
@@ -32,13 +35,16 @@ from quantizer._pipeline.samples import open_samples
 from quantizer._pipeline.saved import Saved
 from quantizer._pipeline.state import Pairing, set_state
 from quantizer._pipeline.summary import page, report_on
+from quantizer._pipeline.task_libraries import suit_task_libraries
 from quantizer._pipeline.tuning import Tuner
 from quantizer._pipeline.verdict import verdict_on, verdict_without_data
 from quantizer._planning import Plan, Settings, cut_masks, needs_data
 from quantizer._reporting import Report
 from quantizer._reporting.report import Goal
 from quantizer._runtime.control import has_state
+from quantizer._text import shorten
 from quantizer._tuning.holdout import split
+from quantizer._tuning.prices import Budget, Market, footprint_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +56,7 @@ class Request:
     effort: str
     ranges: str | None
     aim: Aim
+    budget: Budget
     task: TaskChoice
     reading: DataOptions
     workers: Workers
@@ -72,8 +79,10 @@ def quantize(
     settings, aim, effort, has_ranges = request.settings, request.aim, request.effort, bool(request.ranges)
     module = prepare(original, settings)
     choices = request.recipe.choices(original.module, module)
-    needs_ranges = needs_data(settings, choices)
-    inputs = _open_inputs(original, module, calib, saved, request, needs_ranges)
+    needs_ranges, trained = needs_data(settings, choices), None
+    if needs_ranges and calib is None and not saved:
+        needs_ranges, trained = False, _ranges_without_data(module, settings)
+    inputs = _open_inputs(original, module, calib, saved, request)
     open_reference = partial(reference_runner, original, task=request.task)
     gauge = aim.gauge(open_reference, [spooled(inputs.eval)]) if inputs.eval else None
 
@@ -91,13 +100,15 @@ def quantize(
     if request.task.name and calibration.samples:
         task_of(open_reference(), calibration.samples[0])  # Refuses one that does not fit, before the work.
     set_state(module, Pairing(module, request.reading.state_names, earlier_pairs(saved, inputs.calib)).pairs)
-    plan = Plan(settings, calibration.observed, choices=choices)
+    plan = Plan(settings, trained or calibration.observed, choices=choices)
+    suit_task_libraries(module, plan)
     cut_masks(module, plan)
 
     are_all_kept = not any(each.summary.lacks_samples(keep) for each in saved)
     saw_more = len(calibration.samples) >= keep or not are_all_kept
     check = Check(open_reference, split(calibration.samples, has_state=has_state(module), saw_more=saw_more))
-    tuner = Tuner(Candidate(module, plan), check, effort, has_ranges=has_ranges)
+    market = Market(settings.target.prices, request.budget, len(original.content))
+    tuner = Tuner(Candidate(module, plan), check, effort, market, has_ranges=has_ranges)
     if aim.is_set and not gauge:
         gauge = aim.gauge(open_reference, tuner.sample_sets)
     tuning = tuner.run(gauge, is_replayable=bool(request.save_recipe))
@@ -108,8 +119,12 @@ def quantize(
         verdict = verdict_without_data(tuning, check, original)
     goal = gauge(tuning.file.runner()) if gauge else None
     warnings = [*calibration.warnings, *_warnings(request, inputs, tuning.file), *tuning.warnings]
-    warnings = logged([*warnings, *verdict.warnings, *_missed(goal, settings)])
+    limits = limits_of(request.budget, taken := footprint_of(tuning.file))
+    has_traded = tuner.uses_methods and settings.scheme.needs_data
+    over = missed_limits(limits, has_traded=has_traded, is_too_tight=tuning.is_too_tight)
+    warnings = logged([*warnings, *verdict.warnings, *_missed(goal, settings), *over])
     report = report_on(original, calibration, tuning, verdict, effort, request.ranges, goal, warnings)
+    report = replace(report, estimates=estimates_of(module, taken, settings.target), limits=limits)
 
     if request.report:
         write_atomically(
@@ -127,12 +142,9 @@ def _open_inputs(
     calib: Any,
     saved: Sequence[Saved],
     request: Request,
-    needs_ranges: bool,
 ) -> _Inputs:
     """Refuses at once what would otherwise fail after the work."""
     reading, aim = request.reading, request.aim
-    if calib is None and not saved and needs_ranges:
-        raise DataError(_why_data_is_needed(request.settings))
     # For the prepared model, since the target may have fixed an open batch, and then batches must be cut up.
     opened = partial(open_samples, module.copy(), skip_nonfinite=True, pairs=earlier_pairs(saved))
     stream = None if calib is None else opened(calib, reading, earlier=earlier_conventions(saved))
@@ -150,11 +162,18 @@ def _open_inputs(
     return _Inputs(stream, labelled, files)
 
 
-def _why_data_is_needed(settings: Settings) -> str:
+def _ranges_without_data(module: Model, settings: Settings) -> dict[Tensor, Observed]:
+    trained, lacking = trained_ranges(module)
+    is_trained = any(node.op == "QUANTIZE" for node in module.nodes())
+    if is_trained and not lacking:
+        return trained
     remedy = "give some typical inputs with --calib (calib= in Python)"
     if not settings.scheme.needs_data:
-        return f"the recipe needs calibration data: {remedy}"
-    return (
+        raise DataError(f"the recipe needs calibration data: {remedy}")
+    if is_trained:
+        more = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
+        raise DataError(f"the model holds no range for tensor {shorten(lacking[0].name)!r}{more}: {remedy}")
+    raise DataError(
         f"{settings.scheme.name} needs calibration data: {remedy}, "
         "or choose a scheme that needs none (dynamic, w8, w4 or fp16)"
     )

@@ -22,8 +22,10 @@ from quantizer._runtime.control import has_state, obstacle_to_stepping
 from quantizer._tuning.effects import measure_effects
 from quantizer._tuning.holdout import FEWEST_FITTED, FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, RangesSet
 from quantizer._tuning.precision_ranking import Types, rank_precisions
+from quantizer._tuning.prices import FREE, Budget, Market
 from quantizer._tuning.scorer import HoldoutScorer
 from quantizer._tuning.search import Outcome, search, with_types
+from quantizer._tuning.trading import trade
 from quantizer._tuning.tuner import Trial, Tuned, tune
 from quantizer._tuning.weight_ranking import rank_weight_precisions
 
@@ -52,15 +54,19 @@ class Tuning:
     methods: tuple[Trial, ...] = ()
     raised: Types = field(default_factory=dict)  # Nodes of the first candidate.
     warnings: list[str] = field(default_factory=list)
+    is_too_tight: bool = False  # The budget was given up, since the goal cannot be met within it.
 
 
 Margin = Callable[[Built], float]  # By how much a file beats its goal. Negative where it misses it.
 
 
 class Tuner:
-    def __init__(self, candidate: Candidate, check: Check, effort: str, *, has_ranges: bool) -> None:
+    def __init__(
+        self, candidate: Candidate, check: Check, effort: str, market: Market, *, has_ranges: bool
+    ) -> None:
         """`has_ranges` says that the user chose a range method, which then stands."""
         self._start, self._check, self._parts, self._effort = candidate, check, check.parts, effort
+        self._market = market
         self._methods = [each for each in ALGORITHMS if not (has_ranges and each.chooses_ranges)]
         self._obstacle = obstacle_to_stepping(candidate.model)
         self.uses_methods = (
@@ -78,9 +84,25 @@ class Tuner:
         """Without a gauge, the default goal holds. With `is_replayable`, a recipe gives the same file."""
         if not self._parts.samples:
             return Tuning(build(self._start))
+        tuning = self._run(gauge, is_replayable)
+        if tuning.raised and not self._market.budget.holds(tuning.file):
+            # The search has only made up for cuts that were in vain.
+            self._market = replace(
+                self._market, prices=self._start.plan.settings.target.prices, budget=Budget()
+            )
+            tuning = replace(self._run(gauge, is_replayable), is_too_tight=True)
+        return tuning
+
+    def _run(self, gauge: Gauge | None, is_replayable: bool) -> Tuning:
         attempt = self._attempt(self._start)
         file = first = build(attempt.tuned.fitted)
         found = self._check(file.runner()) if gauge is None else None
+        if attempt.tuned.is_thrifty and not is_replayable and self._misses(file, gauge, found):
+            # A goal comes before any price, and what was given up is the cheapest way to it.
+            self._market = replace(self._market, prices=FREE)
+            attempt = self._attempt(self._start)
+            file = first = build(attempt.tuned.fitted)
+            found = found and self._check(file.runner())
         if gauge and not self._obstacle:
             attempt, file = self._reach(attempt, file, partial(self._goal_margin, gauge), is_replayable)
         elif found and self._can_repair(file, found):
@@ -103,7 +125,9 @@ class Tuner:
             scorer,
             self._methods,
             is_thorough=self._effort == "max",
+            market=self._market,
         )
+        tuned = trade(tuned, context, scorer, self._market)
         return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(context)))
 
     def _scorer(self, candidate: Candidate) -> HoldoutScorer:
@@ -114,6 +138,9 @@ class Tuner:
 
     def _context(self, candidate: Candidate) -> Context:
         return self._scorer(candidate).context(_BACKWARD_PASSES[self._effort])
+
+    def _misses(self, file: Built, gauge: Gauge | None, found: list[Judgement] | None) -> bool:
+        return self._goal_margin(gauge, file) < 0 if gauge else bool(found and self._can_repair(file, found))
 
     def _can_repair(self, file: Built, found: list[Judgement]) -> bool:
         if repair_margin(found, found) >= 0 or self._effort == "fast" or self._obstacle:

@@ -92,6 +92,32 @@ class StateEncoding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Limit:
+    """In bytes."""
+
+    kind: Literal["ram", "flash"]
+    limit: int
+    reached: int
+    is_met: bool
+
+    def __str__(self) -> str:
+        memory = "RAM" if self.kind == "ram" else "flash"
+        return f"{self.reached:,} bytes of {memory}, for at most {self.limit:,}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimates:
+    """Worked out from the graph and the target's profile, for the shapes that the file stores."""
+
+    float_ram_bytes: int  # tflite-micro's arena, or else the activations that are alive together.
+    ram_bytes: int
+    float_milliseconds: float | None  # None where the profile has no rates.
+    milliseconds: float | None
+    timed_on: str
+    slow_layers: dict[str, int]  # Those that XNNPACK takes in float and not in this form, by operator.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What quantizing did. `str()` gives the summary that the command prints."""
 
@@ -116,6 +142,8 @@ class Report:
     compressed_weights: dict[str, int] = field(default_factory=dict)  # Of float operators, by type.
     methods: list[MethodGain] = field(default_factory=list)
     goal: Goal | None = None
+    limits: list[Limit] = field(default_factory=list)
+    estimates: Estimates | None = None  # None only in stored reports.
     warning_codes: list[str] = field(default_factory=list)  # One for each warning. They never change.
     is_conclusive: bool = True  # Whether enough samples were held out for `outputs` to mean something.
     problems: list[str] = field(default_factory=list)  # Why the default goal was missed, and what would help.
@@ -144,6 +172,7 @@ def summary(report: Report) -> str:
         "Normalization": [line for line in report.normalization if not line.startswith(_STATE)],
         "State": _state_lines(report),
         "Size": [f"{size_text(report.float_bytes)} -> {size_text(report.quantized_bytes)} ({share:.0%})"],
+        **(_estimate_sections(report.estimates) if report.estimates else {}),
         "Operators": [
             ", ".join([*_integer_operators(report), f"{report.float_operators} in float"]),
             *_fallback_lines(report.fallbacks),
@@ -157,6 +186,7 @@ def summary(report: Report) -> str:
         "SQNR": list(_output_lines(report)),
         "Boxes": _box_lines(report),
         "Goal": [f"{'met' if report.goal.is_met else 'NOT MET'}: {report.goal}"] if report.goal else [],
+        "Limits": [f"{'met' if each.is_met else 'NOT MET'}: {each}" for each in report.limits],
     }
     rows = [("" if at else title, line) for title, lines in sections.items() for at, line in enumerate(lines)]
     return printable("\n".join(table(rows)))
@@ -167,6 +197,19 @@ def _state_lines(report: Report) -> list[str]:
     states = list(dict.fromkeys(str(each) for each in report.states if each.scale or not remarks))
     more = len(states) - _STATES_SHOWN
     return remarks + states[:_STATES_SHOWN] + [f"and {more} more (see --json)"] * (more > 0)
+
+
+def _estimate_sections(estimates: Estimates) -> dict[str, list[str]]:
+    before, after, lines = estimates.float_milliseconds, estimates.milliseconds, []
+    if before and after:
+        times = " -> ".join(f"{float(f'{each:.2g}'):g} ms" for each in (before, after))
+        lines.append(f"{times} ({after / before:.2g}x, estimated for {estimates.timed_on})")
+    if slow := ", ".join(f"{count} {op}" for op, count in estimates.slow_layers.items()):
+        lines.append(f"XNNPACK has no fast kernel for {slow} in this form")
+    return {
+        "RAM": [f"{size_text(estimates.float_ram_bytes)} -> {size_text(estimates.ram_bytes)}"],
+        "Time": lines,
+    }
 
 
 def _output_lines(report: Report) -> Iterator[str]:

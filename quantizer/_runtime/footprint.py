@@ -16,7 +16,7 @@ from quantizer._runtime.constants import expands_constant, is_static
 from quantizer._runtime.micro.arena import arena_bytes
 from quantizer._runtime.partition import region_of
 from quantizer._targets import Target
-from quantizer._targets.profile import Cpu, Memory
+from quantizer._targets.profile import Cpu, Memory, TypeName
 from quantizer._targets.xnnpack import is_delegated
 
 
@@ -65,7 +65,8 @@ def _cycles(graph: Graph, target: Target) -> int:
 def _nanoseconds(node: Node, costs: CostModel, cpu: Cpu, *, is_slow: bool) -> float:
     reals = [tensor for tensor in (*node.present_inputs, *node.outputs) if not is_static(tensor)]
     types = {tensor.dtype for tensor in reals}
-    kind = "int16" if DType.INT16 in types else "int8" if types & {DType.INT8, DType.UINT8} else "float32"
+    kind: TypeName = "int8" if types & {DType.INT8, DType.UINT8} else "float32"
+    kind = "int16" if DType.INT16 in types else kind
     values = [abs(math.prod(tensor.shape)) for tensor in reals] or [0]
     if has_trait(node, Trait.RESHAPES | Trait.READS_SHAPE) or not node.outputs:
         return cpu.operator

@@ -21,6 +21,7 @@ class Outcome:
 def with_types(candidate: Candidate, types: Types, *, as_recipe: bool = False) -> Candidate:
     """Shares the model, which is copied before it is edited. Only a recipe can change a weight scheme."""
     plan = candidate.plan.fresh()
+    plan.requested_weights = {n: each for n, each in plan.requested_weights.items() if n not in types}
     if as_recipe or not plan.settings.scheme.needs_data:
         plan.choices.types.update(types)
     else:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 
 from quantizer._algorithms.algorithm import Algorithm
-from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.bias_correction import lacks_biases
+from quantizer._algorithms.candidate import Candidate, build
 from quantizer._algorithms.context import QUICK_SAMPLES, Caution, Context
 from quantizer._algorithms.layerwise import Fit
 from quantizer._errors import ModelError
 from quantizer._graph import Node
-from quantizer._tuning.scorer import HoldoutScorer
+from quantizer._tuning.prices import Market, amplitude, footprint_of
+from quantizer._tuning.scorer import HoldoutScorer, Score
 
 _log = logging.getLogger(__name__)
 _DAMPING_STEPS, _WORTH_A_STEP = 4, 0.2  # The latter in dB.
@@ -37,6 +39,7 @@ class Tuned:
     steps: tuple[Algorithm, ...] = ()  # What made `candidate`.
     caution: Caution = field(default_factory=Caution)
     trials: tuple[Trial, ...] = ()
+    is_thrifty: bool = False  # Some accuracy was given up for its price.
 
     def repeated(self, start: Candidate, context: Context, *, fits: bool = True) -> "Tuned":
         """The same choices, with other ranges or samples."""
@@ -64,6 +67,12 @@ def _blamed_on(name: str) -> Iterator[None]:
         raise
 
 
+def _outline(candidate: Candidate) -> object:
+    """Candidates that differ only in values and ranges take the same time and memory."""
+    nodes = [(node.op, len(node.present_inputs)) for node in candidate.model.nodes()]
+    return nodes, sorted(dtype.bits for dtype, _ in candidate.plan.requested.values())
+
+
 def tune(
     candidate: Candidate,
     context: Context,
@@ -71,8 +80,9 @@ def tune(
     algorithms: Sequence[Algorithm],
     *,
     is_thorough: bool,
+    market: Market = Market(),  # noqa: B008 - it is frozen
 ) -> Tuned:
-    tuner = _Tuner(candidate, context, scorer, algorithms)
+    tuner = _Tuner(candidate, context, scorer, algorithms, market)
     tuner.try_rewrites()
     tuner.try_new_weights(is_thorough)
     if candidate.plan.settings.scheme.weights.bits < 8:
@@ -84,8 +94,14 @@ def tune(
 
 class _Tuner:
     def __init__(
-        self, candidate: Candidate, context: Context, scorer: HoldoutScorer, algorithms: Sequence[Algorithm]
+        self,
+        candidate: Candidate,
+        context: Context,
+        scorer: HoldoutScorer,
+        algorithms: Sequence[Algorithm],
+        market: Market,
     ) -> None:
+        self._market, self._is_thrifty = market, False
         self._context, self._scorer, self._algorithms = context, scorer, algorithms
         self._fits = {each: each.apply for each in algorithms if isinstance(each.apply, Fit)}
         self._start = self._best = Tuned(candidate, Fit(), candidate)
@@ -98,7 +114,7 @@ class _Tuner:
         """And bias correction, which is quick, as it takes only a few samples here."""
         for each in self._algorithms:
             if fit := self._fits.get(each):
-                if not fit.weights:
+                if not fit.weights and (not fit.adds_biases or lacks_biases(self._best.candidate)):
                     self._try(each.name, self._best, [], self._best.fit + fit, each.min_gain_db)
             elif each.prepares:
                 base = self._before.get(each.prepares, self._best)
@@ -113,7 +129,7 @@ class _Tuner:
     def try_new_weights(self, is_thorough: bool) -> None:
         """New weights shift a layer's mean, so they come with a new bias even if that did not help alone."""
         methods = [each for each, fit in self._fits.items() if fit.weights]
-        for_biases = [each for each in self._fits if each not in methods]
+        for_biases = [each for each in self._fits if each not in methods and not self._fits[each].adds_biases]
 
         def try_together(chosen: list[Algorithm]) -> bool:
             fit = sum((self._fits[each] for each in (*for_biases, *chosen)), self._best.fit)
@@ -135,7 +151,8 @@ class _Tuner:
     def try_less_damping(self) -> None:
         """With 4 bits the weights are all of the error, and a few dominant directions need few samples."""
         methods = [each for each, fit in self._fits.items() if fit.weights]
-        fit, name = sum(self._fits.values(), Fit()), " and ".join(each.name for each in methods)
+        fit = sum((fit for fit in self._fits.values() if not fit.adds_biases), self._best.fit)
+        name = " and ".join(each.name for each in methods)
         for _ in range(_DAMPING_STEPS if methods else 0):
             before = self._context
             self._context = replace(
@@ -170,9 +187,10 @@ class _Tuner:
         if self._context.has_rare_events:  # They are too few for that test, and may be what matters most.
             is_clear &= self._best_score.on_unusual.gain_over(self._start_score.on_unusual)[0] > _BEYOND_LUCK
         if is_clear and not self._best_score.loses_to(self._start_score):
-            return replace(self._best, trials=tuple(self._trials.values()))
+            return replace(self._best, trials=tuple(self._trials.values()), is_thrifty=self._is_thrifty)
         return replace(
             self._start,
+            is_thrifty=self._is_thrifty,
             trials=tuple(
                 replace(each, is_kept=False, objection="the whole gain may be chance")
                 if each.is_kept
@@ -210,21 +228,31 @@ class _Tuner:
             score = self._scorer.score(fitted := fitted or trial.candidate)
         gain, _ = score.gain_over(self._best_score)
         is_forced = min_gain_db == -math.inf
-        is_kept = is_forced or (gain > min_gain_db and not score.loses_to(self._floor))
-        if is_kept:
+        objection = None if is_forced else self._objection(fitted, score, gain - min_gain_db)
+        if is_kept := objection is None:
             self._best, self._best_score = (
                 Tuned(trial.candidate, fit, fitted, trial.steps, context.caution),
                 score,
             )
         if is_forced:
             self._floor = score
-        objection = (
-            "worse on an output or on the unusual samples" if gain > min_gain_db else "too little gain"
-        )
-        self._record(
-            Trial(name, gain, is_kept, {} if steps else skipped, None if is_kept or gain <= 0 else objection)
-        )
+        self._record(Trial(name, gain, is_kept, {} if steps else skipped, objection if gain > 0 else None))
         return is_kept
+
+    def _objection(self, fitted: Candidate, score: Score, spare_gain: float) -> str | None:
+        if spare_gain <= 0:
+            return "too little gain"
+        if score.loses_to(self._floor):
+            return "worse on an output or on the unusual samples"
+        if self._market == Market() or _outline(fitted) == _outline(self._best.fitted):
+            return None
+        before, after = (
+            self._market.price(footprint_of(build(each))) for each in (self._best.fitted, fitted)
+        )
+        if after - before < amplitude(self._best_score.sqnr_db) - amplitude(score.sqnr_db):
+            return None
+        self._is_thrifty = True
+        return "not worth its time or memory"
 
     def _record(self, trial: Trial) -> None:
         """A method that is tried again has one entry, with what it gained in all."""

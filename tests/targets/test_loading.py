@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
@@ -25,7 +26,9 @@ def load_text(tmp_path, text, name="npu.toml"):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_profile_passes_as_a_users_own(name, tmp_path):
     text = (PROFILES / f"{name}.toml").read_text()
-    assert load_text(tmp_path, text, f"{name}.toml") == load_target(name.upper())
+    own, built_in = load_text(tmp_path, text, f"{name}.toml"), load_target(name.upper())
+    assert own.memory.is_limit == ("\ncapacity" in text) and not built_in.memory.is_limit
+    assert replace(own, memory=replace(own.memory, is_limit=False)) == built_in
 
 
 def test_every_profile_is_listed_and_fits_the_schema():

@@ -1,0 +1,61 @@
+"""Gives up accuracy where it is worth less than the time and memory that it takes."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from quantizer._algorithms.algorithm import Algorithm
+from quantizer._algorithms.candidate import build
+from quantizer._algorithms.catalog import ECONOMIES
+from quantizer._algorithms.context import Context
+from quantizer._algorithms.int4_layers import int4_layers
+from quantizer._tuning.prices import Market, footprint_of
+from quantizer._tuning.scorer import HoldoutScorer, Score
+from quantizer._tuning.tuner import Trial, Tuned
+
+_log = logging.getLogger(__name__)
+_WORTH_A_TRIAL = 3e-4  # A smaller saving would not buy a tenth of a decibel at 30 dB.
+_INT4_ROUNDS = 3
+
+
+def trade(tuned: Tuned, context: Context, scorer: HoldoutScorer, market: Market) -> Tuned:
+    """It comes after the methods, since noise that they remove would hide what an economy adds."""
+    context = replace(context, caution=tuned.caution)
+    taken, score = footprint_of(build(tuned.fitted)), None
+
+    def economies() -> Iterator[Algorithm]:
+        yield from ECONOMIES
+        for _ in range(_INT4_ROUNDS):
+            if market.budget.flash and taken.flash > market.budget.flash:
+                yield int4_layers(taken.flash - market.budget.flash)
+
+    for economy in economies():
+        cheaper = economy.apply(tuned.candidate, context).candidate
+        # The fitted layers take as much as refitted ones would, and tell the saving at once.
+        preview = cheaper and economy.apply(tuned.fitted, context).candidate
+        if not (cheaper and preview):
+            continue
+        less = footprint_of(build(preview))
+        if (saving := market.price(taken) - market.price(less)) < _WORTH_A_TRIAL:
+            continue
+        _log.info("Trying %s", economy.name)
+        fitted = tuned.refitted(cheaper, context)
+        score = score or scorer.score(tuned.fitted)
+        if _loss(score, lower := scorer.score(fitted)) < saving:
+            trial = Trial(economy.name, lower.gain_over(score)[0], is_kept=True)
+            steps, trials = (*tuned.steps, economy), (*tuned.trials, trial)
+            tuned = replace(
+                tuned, candidate=cheaper, fitted=fitted, steps=steps, trials=trials, is_thrifty=True
+            )
+            taken, score = less, lower
+    return tuned
+
+
+def _loss(before: Score, after: Score) -> float:
+    """In amplitude, for the output that loses most, on all samples or on the unusual ones."""
+    pairs = [(before, after), *[(before.on_unusual, after.on_unusual)] * bool(before.is_unusual.any())]
+    return max(
+        float((np.sqrt(new.noise.mean(0)) - np.sqrt(old.noise.mean(0))).max(initial=0)) for old, new in pairs
+    )
