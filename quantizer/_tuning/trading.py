@@ -8,9 +8,10 @@ import numpy as np
 
 from quantizer._algorithms.algorithm import Algorithm
 from quantizer._algorithms.candidate import build
-from quantizer._algorithms.catalog import ECONOMIES
+from quantizer._algorithms.catalog import ALGORITHMS, ECONOMIES
 from quantizer._algorithms.context import Context
 from quantizer._algorithms.int4_layers import int4_layers
+from quantizer._algorithms.layerwise import Fit
 from quantizer._tuning.prices import Market, footprint_of
 from quantizer._tuning.scorer import HoldoutScorer, Score
 from quantizer._tuning.tuner import Trial, Tuned
@@ -18,6 +19,9 @@ from quantizer._tuning.tuner import Trial, Tuned
 _log = logging.getLogger(__name__)
 _WORTH_A_TRIAL = 3e-4  # A smaller saving would not buy a tenth of a decibel at 30 dB.
 _INT4_ROUNDS = 3
+_EVERY_FIT = sum(
+    (fit for each in ALGORITHMS if isinstance(fit := each.apply, Fit) and not fit.adds_biases), Fit()
+)
 
 
 def trade(tuned: Tuned, context: Context, scorer: HoldoutScorer, market: Market) -> Tuned:
@@ -41,14 +45,18 @@ def trade(tuned: Tuned, context: Context, scorer: HoldoutScorer, market: Market)
         if (saving := market.price(taken) - market.price(less)) < _WORTH_A_TRIAL:
             continue
         _log.info("Trying %s", economy.name)
-        fitted = tuned.refitted(cheaper, context)
         score = score or scorer.score(tuned.fitted)
-        if _loss(score, lower := scorer.score(fitted)) < saving:
+        # Coarser weights may need the corrections that the finer ones did without.
+        options = [replace(tuned, fit=fit) for fit in dict.fromkeys([tuned.fit, tuned.fit + _EVERY_FIT])]
+        options = [
+            replace(each, candidate=cheaper, fitted=each.refitted(cheaper, context)) for each in options
+        ]
+        best, lower = max(
+            ((each, scorer.score(each.fitted)) for each in options), key=lambda pair: pair[1].sqnr_db
+        )
+        if _loss(score, lower) < saving:
             trial = Trial(economy.name, lower.gain_over(score)[0], is_kept=True)
-            steps, trials = (*tuned.steps, economy), (*tuned.trials, trial)
-            tuned = replace(
-                tuned, candidate=cheaper, fitted=fitted, steps=steps, trials=trials, is_thrifty=True
-            )
+            tuned = replace(best, steps=(*best.steps, economy), trials=(*best.trials, trial), is_thrifty=True)
             taken, score = less, lower
     return tuned
 
