@@ -63,9 +63,11 @@ class ObjectLabels:
 
     def from_rows(self, rows: Array) -> Objects:
         """Labels that came with an array: the rows of a YOLO file, in fractions of the input."""
-        return self._checked(
-            self._objects([(f"row {at} of a label", row) for at, row in enumerate(rows.tolist())])
-        )
+        try:
+            found = self._objects([(f"row {at} of a label", row) for at, row in enumerate(rows.tolist())])
+        except DataError as error:  # It may be meant for the user's own metric.
+            raise UnfitLabelsError(str(error)) from error
+        return self._checked(found)
 
     def _checked(self, found: Objects) -> Objects:
         classes = self._vocabulary.classes
@@ -138,8 +140,11 @@ class ObjectLabels:
         for place in (*within, *(each / "annotations" for each in near)):
             paths = [path for path in sorted(place.glob("*.json")) if not path.name.startswith(".")]
             paths = [path for path in paths if path.stem.endswith(folder.name)] or paths
-            if len(paths) <= _MOST_JSON_FILES and (files := list(filter(None, map(self._read, paths)))):
-                return files
+            if not (self._root and place.is_relative_to(self._root)):  # These may be of other data.
+                paths = [path for path in paths if path.stat().st_size <= MOST_BYTES]
+            files = filter(None, map(self._read, paths if len(paths) <= _MOST_JSON_FILES else ()))
+            if listing := [file for file in files if any(map(file.image_for, folder.iterdir()))]:
+                return listing
         return []
 
     def _class_numbers(self, file: "CocoFile") -> dict[int, int]:

@@ -127,6 +127,8 @@ class _TaskDrop:
         tally = TaskTally(runners[0], len(runners), self._aim.data, self._aim.label_offset)
         for sample in self._samples:
             tally.add(sample, [runner.run_to_judge(sample) for runner in runners])
+        if tally.task is None:
+            raise OptionError("--max-drop needs outputs of fixed shapes: give decoder= or metric= in Python")
         found = tally.figures()
         if tally.unfit:
             raise DataError(f"the labels of the --eval data cannot be used: {tally.unfit}")

@@ -7,9 +7,6 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
-from pycocotools.mask import iou as overlaps
 
 import quantizer
 from quantizer._cli.compare import command
@@ -18,38 +15,11 @@ from quantizer._data.photos import Placement
 from quantizer._evaluation.detection.average_precision import match_boxes, mean_average_precision
 from quantizer._evaluation.detection.boxes import Boxes
 from tests.support import detectors
-from tests.support.detectors import SIDE, invoker, scenes
+from tests.support.coco import coco_figures, document_of, entry, yolox_figures
+from tests.support.detectors import SIDE, scenes
 from tests.support.judges import SHARED, needs_shared
 
 IDS = (1, 5, 9)  # Of the categories, with gaps as in COCO.
-
-
-def coco_figures(document, results):
-    truth = COCO()
-    truth.dataset = json.loads(json.dumps(document)) | {"info": {}}
-    truth.createIndex()
-    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-    evaluation.evaluate()
-    evaluation.accumulate()
-    evaluation.summarize()
-    return 100 * evaluation.stats[1], 100 * evaluation.stats[0]
-
-
-def entry(image, category, corners, **more):
-    left, top, right, bottom = map(float, corners)
-    box = [left, top, right - left, bottom - top]
-    return {"image_id": image, "category_id": int(category), "bbox": box, "area": box[2] * box[3], **more}
-
-
-def document_of(sizes, objects, categories):
-    return {
-        "images": [
-            {"id": at, "file_name": f"{at:03}.png", "width": width, "height": height}
-            for at, (width, height) in enumerate(sizes)
-        ],
-        "annotations": [{"iscrowd": 0, "id": at} | each for at, each in enumerate(objects, 1)],
-        "categories": [{"id": each, "name": f"kind {each}"} for each in categories],
-    }
 
 
 def test_map_equals_that_of_pycocotools_with_crowds_ties_and_too_many_boxes():
@@ -193,6 +163,22 @@ def test_labels_that_cannot_be_used_give_way_to_the_float_models_boxes(models, t
     assert "float-model-looks-wrong" in compared(models, tmp_path, resize="stretch", bgr=True).warning_codes
 
 
+def test_labels_of_other_photos_or_for_a_metric_stop_nothing(models, tmp_path):
+    write_coco(tmp_path / "annotations/other.json", write_photos(tmp_path / "photos"))
+    for path in list((tmp_path / "photos").iterdir()):
+        path.rename(path.with_name(f"new_{path.name}"))
+    assert compared(models, tmp_path / "photos").truth == "float"
+    pairs = list(zip(*scenes(2), strict=True))  # With corners in pixels.
+    result = compared(models, pairs, std=None, metric=lambda _, labels: len(labels[0]))
+    assert (result.truth, result.float_model.metric) == ("float", 3)
+
+
+def test_each_photo_of_a_fixed_batch_meets_its_own_labels(tmp_path):
+    write_yolo(tmp_path / "labels", write_photos(tmp_path / "images"))
+    result = compared([detectors.yolov8(batch=3)] * 2, tmp_path)
+    assert (result.samples, result.truth, result.float_model.map50) == (8, "labels", 100)
+
+
 def test_max_drop_holds_the_map50(models, tmp_path):
     write_yolo(tmp_path / "labels", write_photos(tmp_path / "images"))
     blind = quantizer.quantize(models[0], scenes(16)[0] / 4, effort="fast", min_sqnr=0).to_bytes()
@@ -219,37 +205,3 @@ def test_yolox_on_coco_gets_the_figures_of_pycocotools():
     for content, figures in zip(contents, (result.float_model, *result.models), strict=True):
         wanted = yolox_figures(content, sorted((data / "images").iterdir())[:6])
         assert (figures.map50, figures.map) == pytest.approx(wanted, abs=0.1) and figures.map50 > 30
-
-
-def yolox_figures(content, photos):
-    run, sizes, objects, results = invoker(content), [], [], []
-    grid = np.array([(x, y, s) for s in (8, 16, 32) for y in range(416 // s) for x in range(416 // s)])
-    for at, photo in enumerate(photos):
-        image, canvas = Image.open(photo).convert("RGB"), Image.new("RGB", (416, 416))
-        size = np.array(image.size)
-        inner = np.round(size * 416 / size.max()).astype(int)
-        canvas.paste(image.resize(tuple(inner), Image.Resampling.BILINEAR), tuple((416 - inner) // 2))
-        rows = run(np.float32(canvas)[..., ::-1].transpose(2, 0, 1))[0][0]
-        centres = ((rows[:, :2] + grid[:, :2]) * grid[:, 2:] - (416 - inner) // 2) * size / inner
-        extents, scores = np.exp(rows[:, 2:4]) * grid[:, 2:] * size / inner, rows[:, 4:5] * rows[:, 5:]
-        boxes, kept = np.c_[centres - extents / 2, extents], []
-        classes = scores.argmax(1).tolist()
-        for each in np.argsort(-scores.max(1), kind="stable")[: min((scores.max(1) > 0.01).sum(), 1000)]:
-            rivals = [other for other in kept if classes[other] == classes[each]]
-            if not rivals or overlaps(boxes[[each]], boxes[rivals], [0] * len(rivals)).max() < 0.6:
-                kept.append(each)
-        results += [
-            {
-                "image_id": at,
-                "category_id": classes[k],
-                "bbox": list(boxes[k]),
-                "score": scores[k].max(),
-            }
-            for k in kept[:100]
-        ]
-        words = (photo.parents[1] / "labels" / f"{photo.stem}.txt").read_text().split()
-        for kind, *box in np.array(words, float).reshape(-1, 5):
-            centre, extent = np.reshape(box, (2, 2)) * size
-            objects.append(entry(at, kind, [*(centre - extent / 2), *(centre + extent / 2)]))
-        sizes.append(image.size)
-    return coco_figures(document_of(sizes, objects, range(80)), results)

@@ -1,7 +1,9 @@
 """Recognizing a detector's head, and judging it by its boxes."""
 
+import flatbuffers
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as fb
 
 import quantizer
 from quantizer._evaluation.detection.boxes import iou
@@ -9,7 +11,7 @@ from quantizer._evaluation.detection.recognition import recognize
 from quantizer._formats import read_model
 from tests.support import detectors
 from tests.support.detectors import SIDE, invoker, scenes
-from tests.support.net import Net
+from tests.support.net import Net, pack, unpack
 
 HEADS = [
     ("yolov8", detectors.yolov8),
@@ -34,6 +36,43 @@ def test_each_head_is_recognized_and_its_boxes_lie_on_the_objects(name, build):
         found = detector.boxes(outputs).confident()
         overlaps = iou(truth[:, None, 1:] / SIDE, found.corners) * (truth[:, :1] == found.classes)
         assert detector.fits(outputs) and overlaps.max(1).min() > 0.75
+
+
+def _flatbuffer(root, identifier):
+    """A dictionary is a table by slot, and a list a vector of tables."""
+    builder = flatbuffers.Builder()
+
+    def written(value):
+        if isinstance(value, bytes):
+            return builder.CreateByteVector(value)
+        if isinstance(value, list):
+            offsets = list(map(written, value))
+            builder.StartVector(4, len(offsets), 4)
+            for offset in reversed(offsets):
+                builder.PrependUOffsetTRelative(offset)
+            return builder.EndVector()
+        children = {slot: written(each) for slot, each in value.items() if not isinstance(each, float | bool)}
+        builder.StartObject(12)
+        for slot, each in value.items():
+            kind = {float: "Float32", bool: "Bool"}.get(type(each), "UOffsetTRelative")
+            getattr(builder, f"Prepend{kind}Slot")(slot, children.get(slot, each), 0)
+        return builder.EndObject()
+
+    builder.Finish(written(root), identifier)
+    return bytes(builder.Output())
+
+
+def test_anchors_come_from_mediapipes_metadata():
+    anchors = [{0: 0.25, 1: 0.5, 2: 0.125, 3: 0.75}] * 160
+    options = _flatbuffer({1: {0: {0: anchors}}, 2: {6: 1.0, 7: 2.0, 8: 1.0, 9: 1.0, 10: True}}, b"V001")
+    metadata = _flatbuffer({3: [{9: [{0: b"DETECTOR_METADATA", 1: options}]}]}, b"M001")
+    model = unpack(detectors.raw_ssd())
+    model.buffers.append(fb.BufferT(np.frombuffer(metadata, np.uint8)))
+    model.metadata = [fb.MetadataT("TFLITE_METADATA", len(model.buffers) - 1)]
+    detector = recognize(read_model(pack(model)))
+    corners = detector.corners([np.tile([0.4, 0, 0, np.log(2)], (1, 160, 1))])  # y, x, height and width.
+    np.testing.assert_allclose(corners[0], [0.125, 0.275, 0.375, 1.025])
+    assert detector.fits_labels and not recognize(read_model(detectors.raw_ssd())).fits_labels
 
 
 def _rows(net, x, width):

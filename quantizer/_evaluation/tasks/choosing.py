@@ -92,9 +92,11 @@ def _segmentation(output: _Output) -> Task | None:
         return None
     is_first, channels, zoom = form
     origins, values = output.head.origins, output.values
-    has_numbers = channels == 1 and (values.dtype.kind != "f" or "ARG_MAX" in _operators_behind(output.head))
+    is_chosen = values.dtype.kind == "b" or "ARG_MAX" in _operators_behind(output.head)
+    has_numbers = channels == 1 and (is_chosen or values.dtype.kind != "f")
     is_sure = (
-        has_numbers
+        (has_numbers and is_chosen)
+        or (origins == {"RESIZE_BILINEAR"} and zoom == 1 and channels > 4)  # DeepLab's logits.
         or (origins == {"SOFTMAX"} and channels > 1)
         or (origins == {"LOGISTIC"} and channels == 1 and output.channels == 3)
     )

@@ -71,17 +71,15 @@ class Detection(Task):
 
     def loss(self, wanted: Found, got: Found) -> tuple[float, str]:
         ours, theirs = wanted.boxes.confident(), got.boxes.confident()
-        same = _are_same(ours, theirs)
-        is_lost, is_new = ~same.any(1), ~same.any(0)
+        is_lost, is_new = _unmatched(ours, got.boxes), _unmatched(theirs, wanted.boxes)
         weight = float(ours.scores[is_lost].sum() + theirs.scores[is_new].sum())
         return weight, f"{is_lost.sum()} of {len(ours)} boxes lost, {is_new.sum()} new"
 
     def views(self, truth: Objects | None, wanted: Found, got: Found) -> list[View]:
         ours, theirs = wanted.confident(), got.confident()
-        same = _are_same(ours.boxes, theirs.boxes)
         views = [
-            self._view("float", ours, same.sum(1) == 0),
-            self._view("quantized", theirs, same.sum(0) == 0),
+            self._view("float", ours, _unmatched(ours.boxes, got.boxes)),
+            self._view("quantized", theirs, _unmatched(theirs.boxes, wanted.boxes)),
         ]
         if truth is None:
             return views
@@ -93,7 +91,7 @@ class Detection(Task):
         drawn = [
             DrawnBox(
                 corners=np.clip(boxes.corners[at], 0, 1).round(4).tolist(),
-                name=self._labels.names.get(int(boxes.classes[at])) or str(boxes.classes[at]),
+                name=self._labels.names.get(int(boxes.classes[at])) or f"#{boxes.classes[at]}",
                 score=round(float(boxes.scores[at]), 2),
                 differs=bool(differs[at]),
             )
@@ -104,6 +102,11 @@ class Detection(Task):
 
 def _as_boxes(objects: Objects) -> Boxes:
     return Boxes(objects.corners, objects.classes, np.ones(len(objects.classes)))
+
+
+def _unmatched(boxes: Boxes, others: Boxes) -> Array:
+    """A score that only slips below the threshold has lost little."""
+    return np.asarray(~(_are_same(boxes, others) & (others.scores > boxes.scores[:, None] / 2)).any(1))
 
 
 def _are_same(one: Boxes, other: Boxes) -> Array:

@@ -25,7 +25,8 @@ class Embedding(Task):
         return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-30))
 
     def truth(self, label: Label, prediction: Array) -> str | None:
-        return None if label.given is None else str(np.asarray(label.given).tolist())
+        values = label.array()
+        return None if label.given is None else str(label.given if values is None else values.tolist())
 
     def record(self, prediction: Array, truth: Array | str) -> Record:
         return prediction, truth
@@ -51,9 +52,10 @@ class Embedding(Task):
 
 def _nearest(vectors: Array, count: int) -> Array:
     """The positions of each one's nearest others."""
-    found = []
-    for group in np.array_split(np.arange(len(vectors)), -(-len(vectors) // _GALLERY)):
+    found, groups = np.zeros((len(vectors), count), np.intp), -(-len(vectors) // _GALLERY)
+    for first in range(groups):
+        group = np.arange(first, len(vectors), groups)  # The data may be sorted by class.
         similarity = vectors[group] @ vectors[group].T
         np.fill_diagonal(similarity, -np.inf)
-        found.append(group[np.argsort(-similarity, axis=1, kind="stable")[:, :count]])
-    return np.concatenate(found)
+        found[group] = group[np.argsort(-similarity, axis=1, kind="stable")[:, :count]]
+    return found

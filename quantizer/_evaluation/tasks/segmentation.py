@@ -36,7 +36,7 @@ class Segmentation(Task):
     def _mask(self, output: Array) -> Array:
         scores = channels_last(output, self.are_channels_first)
         if self.classes is None:
-            return np.asarray(np.maximum(scores[..., 0], 0), np.int32)
+            return np.asarray(np.maximum(scores[..., 0], 0).round(), np.int32)
         return np.asarray(
             scores.argmax(-1) if scores.shape[-1] > 1 else scores[..., 0] > self.threshold, np.int32
         )

@@ -72,19 +72,18 @@ class TaskTally:
         if self._entry is None:
             self._entry, first = sample.entry, single_samples(sample, results[0])[0]
             self.task = choose_task(self._reference, sample, first, self._source, self._offset)
-        if self.task and sample.entry is self._entry:
-            if not all(have_same_shapes(sample, results[0], each) for each in results):
-                self._refuse_other_shapes(results)
+        if self.task is None or sample.entry is not self._entry:
+            return
+        choice = self._reference.task  # A decoder's model may give any number of boxes.
+        if choice.decoder or all(have_same_shapes(sample, results[0], each) for each in results):
             rows = zip(*(single_samples(sample, each) for each in results), strict=True)
             for row, outputs in enumerate(rows):
                 self._add(self.task, sample, row, outputs)
-
-    def _refuse_other_shapes(self, results: Sequence[Sequence[Array]]) -> None:
-        if not self._reference.task.decoder:  # Its model may give any number of boxes.
+        elif choice.name:
             shapes = " against ".join(str([list(array.shape) for array in each]) for each in results)
-            raise ModelError(
-                f"the outputs differ in shape: {shapes}. --task none compares their values alone"
-            )
+            raise ModelError(f"--task needs outputs of the same shapes, and these have {shapes}")
+        else:  # Another tool has rewritten the head, and only its values can be compared.
+            self.task = None
 
     def _add(self, task: Task, sample: Sample, row: int, outputs: Sequence[Sequence[Array]]) -> None:
         predictions = list(map(task.predict, outputs))

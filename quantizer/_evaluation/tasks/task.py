@@ -20,9 +20,9 @@ class Label:
     photo: Photo | None
 
     def array(self) -> Array | None:
-        """If more than a class number came with it."""
-        values = np.asarray(self.given)
-        return values if values.ndim and values.dtype.kind in "biuf" else None
+        """If an array of numbers came with it. Other labels may be meant for the user's own metric."""
+        given = self.given
+        return given if isinstance(given, np.ndarray) and given.ndim and given.dtype.kind in "biuf" else None
 
 
 class Task(ABC):
