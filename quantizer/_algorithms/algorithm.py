@@ -36,6 +36,7 @@ class Algorithm:
     name: str
     apply: Callable[[Candidate, Context], Applied]
     min_gain_db: float = 0.0  # On held-out samples, for it to be kept.
+    is_baseline: bool = False  # It is always kept, and the others are measured from it. These come first.
     prepares: Algorithm | None = None  # It only opens the way for that one, which then runs anew behind it.
     chooses_ranges: bool = False  # It gives way to a range method that the user chose.
     # For the greatest effort: fields of `Caution` that it reads, and the factors to try on each.

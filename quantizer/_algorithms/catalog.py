@@ -5,6 +5,7 @@ from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZAT
 from quantizer._algorithms.gated_activations import GATED_ACTIVATIONS
 from quantizer._algorithms.gptq import GPTQ
 from quantizer._algorithms.least_squares import LEAST_SQUARES
+from quantizer._algorithms.lstm_rounding import LSTM_ROUNDING
 from quantizer._algorithms.mse_clipping import MSE_CLIPPING
 from quantizer._algorithms.narrow_islands import NARROW_ISLANDS
 from quantizer._algorithms.per_tensor_scales import PER_TENSOR_SCALES
@@ -14,6 +15,7 @@ from quantizer._algorithms.residual_streams import RESIDUAL_STREAMS
 from quantizer._algorithms.smoothquant import SMOOTHQUANT
 
 ALGORITHMS = [
+    LSTM_ROUNDING,
     RANGE_HEADROOM,
     BIAS_CORRECTION,  # Early, and anew in every later trial: the error of the biases would hide all others.
     NEW_BIASES,

@@ -14,10 +14,10 @@ _BLOCK = 64
 def round_weights(problem: Problem) -> Problem:
     steps, zero_points = map(problem.view.matrices, problem.params.grid(problem.view.shape))
     lowest, highest = (limit - zero_points for limit in problem.params.code_limits)
-    return replace(problem, matrices=_rounded(problem.matrices, problem.hessian, steps, lowest, highest))
+    return replace(problem, matrices=round_in_turn(problem.matrices, problem.hessian, steps, lowest, highest))
 
 
-def _rounded(matrices: Array, hessian: Array, steps: Array, lowest: Array, highest: Array) -> Array:
+def round_in_turn(matrices: Array, hessian: Array, steps: Array, lowest: Array, highest: Array) -> Array:
     """All but `hessian` are [group, feature, channel]. A weight becomes `lowest` to `highest` steps.
 
     With hessian = L D L', the output's error is the sum over k of D[k] * (L' error)[k] ** 2. Going

@@ -88,6 +88,7 @@ class Runtime:
     A target's name or profile runs its simulator, and `placements` says what fell to the CPU, and why.
     With `rounding="micro"`, the results of our own kernels equal those of tflite-micro instead.
     It defaults to the target's own, or else to "reference".
+    With `reset_sequences`, a fused LSTM or RNN that takes a whole sequence starts each run from zero.
     Use one Runtime from one thread at a time.
     """
 
@@ -98,6 +99,8 @@ class Runtime:
         threads: int = 1,
         rounding: str | None = None,
         strict: bool = False,
+        *,
+        reset_sequences: bool = False,
     ) -> None:
         chosen = choose_device(device)
         if rounding is not None:
@@ -111,7 +114,9 @@ class Runtime:
         loaded = open_model(model)
         module = loaded.module.copy()
         self._module, self._entries, self._threads = module, entry_points(module), threads
-        self._engine = open_engine(module, loaded.content, chosen, threads, strict, rounding)
+        self._engine = open_engine(
+            module, loaded.content, chosen, threads, strict, rounding, forgetful=reset_sequences
+        )
         self._calls = {entry.key: _caller(entry, self._engine.runner(entry)) for entry in self._entries}
         self._calls[None] = self._calls[self._entries[0].key]
 

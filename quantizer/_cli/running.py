@@ -40,7 +40,7 @@ def run(
     from quantizer._pipeline.samples import open_samples
 
     loaded, reading = open_model(model), options.take_data_options(settings)
-    runtime = Runtime(Model(loaded), **settings)
+    runtime = Runtime(Model(loaded), **settings, reset_sequences=True)
     stream = open_samples(loaded.module, data, reading, entries=[runtime._entry(signature)], runs_model=False)
     if output:
         check_destination(output, options.named_inputs(model, *stream.files, **settings))

@@ -75,7 +75,9 @@ class Runner:
         self._inner = {entry: inner_tensors(entry.graph) for entry in self._entries.values()}
         running = with_inner_outputs(model)
         content = content if running is model else write_model(running)
-        engine = open_engine(running, content, device, threads=1, strict=False, forgetful=True)
+        engine = open_engine(
+            running, content, device, threads=1, strict=False, forgetful=True, stands_in=True
+        )
         self._steps = {self._entries[entry.key]: engine.runner(entry) for entry in entry_points(running)}
 
     @cached_property

@@ -18,6 +18,7 @@ from quantizer._notices import Notice, logged
 from quantizer._numerics import DType
 from quantizer._numerics.statistics import Observed
 from quantizer._parallel.workers import Workers
+from quantizer._passes.recurrent import unrolling_notices
 from quantizer._pipeline.budget import estimates_of, limits_of, missed_limits
 from quantizer._pipeline.checking import Check
 from quantizer._pipeline.gathering import (
@@ -122,6 +123,7 @@ def quantize(
     limits = limits_of(request.budget, taken := footprint_of(tuning.file))
     has_traded = tuner.uses_methods and settings.scheme.needs_data
     over = missed_limits(limits, has_traded=has_traded, is_too_tight=tuning.is_too_tight)
+    warnings += unrolling_notices(original.module, module)
     warnings = logged([*warnings, *verdict.warnings, *_missed(goal, settings), *over])
     report = report_on(original, calibration, tuning, verdict, effort, request.ranges, goal, warnings)
     report = replace(report, estimates=estimates_of(module, taken, settings.target), limits=limits)

@@ -60,15 +60,18 @@ def open_engine(
     rounding: str | None = None,
     *,
     forgetful: bool = False,
+    stands_in: bool = False,
 ) -> Engine:
     """Without `rounding`, a target follows its own, and the other devices LiteRT's reference kernels.
 
-    `forgetful` is for judging a file. Fused recurrent operators then start from zero on every run, unless
-    the model streams, and our kernels stand in for those that only tflite-micro has.
+    With `forgetful`, fused recurrent operators start from zero on every run, unless the model streams.
+    With `stands_in`, the litert device takes our kernels for the operators that only tflite-micro has.
     """
     device = choose_device(device)
-    if device == "litert" and forgetful and any(map(is_beyond_litert, model.nodes())):
-        return Executor(model, [MicroOnlyBackend(forgetful=True), LiteRTBackend(threads, forgetful=True)])
+    if device == "litert" and stands_in and any(map(is_beyond_litert, model.nodes())):
+        return Executor(
+            model, [MicroOnlyBackend(forgetful=forgetful), LiteRTBackend(threads, forgetful=forgetful)]
+        )
     if device == "litert":
         return LiteRTEngine(model, content, threads, forgetful=forgetful)
     if not isinstance(device, str) and device.capabilities.memory.holds == "arena":

@@ -113,7 +113,10 @@ class _Tuner:
     def try_rewrites(self) -> None:
         """And bias correction, which is quick, as it takes only a few samples here."""
         for each in self._algorithms:
-            if fit := self._fits.get(each):
+            if each.is_baseline:
+                self._try(each.name, self._best, [each], Fit(), -math.inf)
+                self._start, self._start_score = self._best, self._best_score
+            elif fit := self._fits.get(each):
                 if not fit.weights and (not fit.adds_biases or lacks_biases(self._best.candidate)):
                     self._try(each.name, self._best, [], self._best.fit + fit, each.min_gain_db)
             elif each.prepares:
@@ -193,7 +196,7 @@ class _Tuner:
             is_thrifty=self._is_thrifty,
             trials=tuple(
                 replace(each, is_kept=False, objection="the whole gain may be chance")
-                if each.is_kept
+                if each.is_kept and each.method not in (step.name for step in self._start.steps)
                 else each
                 for each in self._trials.values()
             ),

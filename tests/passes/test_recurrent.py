@@ -114,6 +114,7 @@ def test_litert_gets_int16_unrolled_and_the_user_is_told():
     result = quantize_fast(model, samples, scheme="int16x8")
     assert fused(result.to_bytes()) == Parsed(result.to_bytes()).reading("float32") == []
     assert sqnr(in_litert(model, samples, True), in_litert(result.to_bytes(), samples, False)) > 40
+    assert "recurrence-unrolled" in result.report.warning_codes
 
 
 def test_a_sequence_too_long_to_unroll_stays_float_and_is_reported():

@@ -7,6 +7,7 @@ import quantizer
 from quantizer._algorithms.catalog import ALGORITHMS
 from quantizer._pipeline import tuning
 from tests.support.judges import worst_sqnr
+from tests.support.recurrent import lstm
 from tests.support.tuning import correlated, single, transformer, uneven_block
 
 
@@ -34,6 +35,16 @@ def redundant(net, x):
     return net.dense(net.dense(net.dense(x, 4), 8), 64)
 
 
+def step_on_few_features(net, x):
+    """One large weight makes the others coarse. The input has rank 3, so their errors can cancel."""
+    result = lstm(net, net.dense(x, 48, scale=0.5), 8)
+    for index in net.graph.operators[-1].inputs[1:5]:
+        weights = net.rng.normal(0, 0.1, (8, 48)).astype(np.float32)
+        weights[0, 0] = 5
+        net.graph.tensors[index].buffer = net.buffer(weights.tobytes())
+    return result
+
+
 CASES = {
     "range headroom": (uneven_block, 12, "int16x8"),
     "bias correction": (lambda: single(far_from_zero, 8, 2), 60, "w4"),
@@ -48,6 +59,7 @@ CASES = {
         "int8",
     ),
     "least-squares reconstruction": (lambda: single(redundant, 64, 4), 60, "w4"),
+    "GPTQ for fused LSTMs": (lambda: single(step_on_few_features, 1, 3), 60, "int8"),
     "GPTQ": (lambda: single(correlated, 64, 4), 60, "w4"),
 }
 
