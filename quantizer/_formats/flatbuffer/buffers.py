@@ -13,6 +13,7 @@ import flatbuffers
 
 from quantizer._formats.flatbuffer.schema import Schema
 from quantizer._graph import Buffer
+from quantizer._numerics import Array
 
 MAX_INSIDE = 2**31 - 2**27  # Flatbuffers end at 2 GB, and the tables need room too.
 _ALIGNMENT = 16
@@ -51,6 +52,25 @@ class _Place:
         return self.bindings.BufferEnd(builder)
 
 
+class _SharingBuilder(flatbuffers.Builder):  # type: ignore[misc]
+    """Writes equal shapes and zero points once. They can take a fifth of a small model's file.
+
+    Scales are not shared, which keeps the file within what the reader's check of its bounds allows.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(2**16)
+        self._written: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: Array) -> Any:
+        if x.dtype.kind != "i":
+            return super().CreateNumpyVector(x)
+        key = x.dtype.str, x.tobytes()
+        if key not in self._written:
+            self._written[key] = super().CreateNumpyVector(x)
+        return self._written[key]
+
+
 def write_file(
     file: IO[bytes], schema: Schema, root: Any, buffers: Iterable[Buffer | None], outside: Container[Any]
 ) -> None:
@@ -62,7 +82,7 @@ def write_file(
         place.start = -(-(end + _LENGTH.size) // _ALIGNMENT) * _ALIGNMENT
         end = place.start + place.size
 
-    builder = flatbuffers.Builder(2**16)
+    builder = _SharingBuilder()
     builder.Prep(_ALIGNMENT, 0)  # Makes the length of the tables a multiple of it.
     builder.Finish(root.Pack(builder), file_identifier=schema.identifier)
     tables = memoryview(builder.Bytes)[builder.Head() :]
