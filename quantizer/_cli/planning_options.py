@@ -23,6 +23,7 @@ planning = options.together(
         "--target",
         metavar="TARGET",
         help="What will run the file: litert, micro, nnapi-27 to nnapi-31, edgetpu, ethos-u55, ethos-u65, "
+        "ethos-u85, "
         "circle or PROFILE.toml. [default: litert, or circle if OUT or else MODEL is a Circle file]",
     ),
     _choice(

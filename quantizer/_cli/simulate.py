@@ -10,7 +10,9 @@ from quantizer._cli.output import say_aside, say_result
 from quantizer._files import check_destination, write_atomically
 from quantizer._text import counted
 
-TARGETS = "litert, micro, nnapi-27 to nnapi-31, edgetpu, ethos-u55, ethos-u65, circle, or PROFILE.toml"
+TARGETS = (
+    "litert, micro, nnapi-27 to nnapi-31, edgetpu, ethos-u55, ethos-u65, ethos-u85, circle, or PROFILE.toml"
+)
 
 
 @options.action(

@@ -4,8 +4,9 @@ import numpy as np
 
 from quantizer._graph import Graph, Node
 from quantizer._numerics import DType
+from quantizer._ops.integer import Activation, code_bounds
 from quantizer._passes.dequantization import is_pure
-from quantizer._passes.editing import bypass, replace_node, same_encoding
+from quantizer._passes.editing import bypass, private_producer, replace_node, same_encoding
 
 
 def remove_dead_code(graph: Graph) -> bool:
@@ -60,4 +61,26 @@ def merge_requantizations(graph: Graph) -> bool:
         if has_kernel and not any(tensor.params.is_per_axis for tensor in (source, node.output)):
             replace_node(graph, node, Node("QUANTIZE", (source,), node.outputs))
             changed = True
+    return changed
+
+
+def drop_idle_clamps(graph: Graph) -> bool:
+    """A TRANSPOSE_CONV gets no fused activation. In 8 bits, the range of its result can do the same.
+
+    TRANSPOSE_CONV[-9..9] -> RELU6[0..6]    =>    TRANSPOSE_CONV[0..6]
+    """
+    changed = False
+    for node in graph.nodes:
+        if node.op not in Activation.__members__ or not private_producer(
+            graph, node.input(0), ("TRANSPOSE_CONV",)
+        ):
+            continue
+        source, result = node.input(0), node.output
+        if not (result.is_quantized and source.is_quantized and source.dtype is result.dtype):
+            continue
+        is_idle = code_bounds(result.params, Activation[node.op].bounds) == result.dtype.limits
+        # The layer's scales were not made to reach a result that is far finer.
+        if is_idle and result.params.scale > source.params.scale / 256:
+            source.name, source.qparams = result.name, result.qparams
+            changed |= bypass(graph, node, source)
     return changed

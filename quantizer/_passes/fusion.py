@@ -25,9 +25,15 @@ def _bare_producer(graph: Graph, tensor: Tensor, ops: Container[str]) -> Node | 
     return node if is_bare else None
 
 
+def _takes_activation_of(layer: Node, node: Node) -> bool:
+    """LiteRT's GPU delegate refuses a TRANSPOSE_CONV with an activation, which CMSIS-NN ignores."""
+    clamps = node.op in Activation.__members__ or node.options.get("fused_activation_function")
+    return not (clamps and layer.op == "TRANSPOSE_CONV")
+
+
 def _set_activation(node: Node, activation: int) -> None:
     node.options["fused_activation_function"] = activation
-    if node.op == "TRANSPOSE_CONV":  # Its version depends on having a bias or an activation.
+    if node.op == "TRANSPOSE_CONV":  # Its version depends on having a bias.
         node.version = max(node.version or 1, definition_of(node).version_for(node))
 
 
@@ -46,7 +52,8 @@ def fuse_activations(graph: Graph) -> bool:
         if node.op in Activation.__members__ and (
             layer := _bare_producer(graph, node.input(0), _TAKES_ACTIVATION)
         ):
-            if layer.marks:  # Part of a dequantization, which must stay recognizable.
+            # With marks it is part of a dequantization, which must stay recognizable.
+            if layer.marks or not _takes_activation_of(layer, node):
                 continue
             _set_activation(layer, Activation[node.op])
             _hand_back_name(graph, node.input(0), node.output)
@@ -65,7 +72,7 @@ def fuse_constant_arithmetic(graph: Graph, shared: Container[Buffer]) -> bool:
         for position in _ARITHMETIC.get(node.op, ()):
             source, constant = node.input(position), node.input(1 - position)
             layer = _bare_producer(graph, source, _LAYERS)
-            if layer is None or not is_plain_float(constant):
+            if layer is None or not is_plain_float(constant) or not _takes_activation_of(layer, node):
                 continue
             # A constant of higher rank adds axes of 1, and a RESHAPE has to take that over.
             adds_axes, dimensions = (
@@ -99,7 +106,7 @@ def fuse_through_reshapes(graph: Graph, shared: Container[Buffer]) -> bool:
             source = node.input(position)
             reshape = private_producer(graph, source, _RESHAPES)
             layer = reshape and _bare_producer(graph, reshape.input(0), _LAYERS)
-            if layer is None or layer.marks:
+            if layer is None or layer.marks or not _takes_activation_of(layer, node):
                 continue
             if not is_activation:
                 row = _as_row(node.input(1 - position), shapes.dimensions(source), layer.output.shape[-1:])

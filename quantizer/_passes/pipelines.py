@@ -42,6 +42,10 @@ def _simplifications(model: Model) -> list[Pass]:
     ]
 
 
+def simplify(model: Model) -> None:
+    run_passes(model, _simplifications(model))
+
+
 def optimize(model: Model, evaluate: Evaluate) -> bool:
     """The float passes. Compressed weights stay compressed."""
     folding: list[Pass] = [
@@ -104,6 +108,7 @@ def clean_up(model: Model) -> None:
         [
             cleanup.cancel_conversions,
             cleanup.merge_requantizations,
+            cleanup.drop_idle_clamps,
             form,
             integer_forms.guard_int16_roots,
             cleanup.remove_dead_code,

@@ -119,7 +119,8 @@ class WeightPlanner:
         if node not in plan.types:  # A DEQUANTIZE can stand in for any kernel.
             return wanted != "layer"
         rules = rules_for(node, plan)
-        if rules.allows_per_channel(dtype) and (dtype is not DType.UINT8 or target.kernels.per_channel_uint8):
+        has_kernel = dtype is not DType.UINT8 or target.kernels.per_channel_uint8
+        if has_kernel and rules.allows_per_channel(dtype, plan.types[node]):
             return (wanted or rules.granularity or target.defaults.granularity) == "channel"
         if plan.choices.granularities.get(node) == "channel":
             self._refusals.add(

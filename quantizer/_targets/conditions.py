@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from quantizer._graph import Node
+from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType
 from quantizer._ops.integer import Activation, fused_activation
 from quantizer._ops.recurrent.operands import lstm_variants
@@ -108,13 +108,11 @@ def _is_symmetric(node: Node) -> bool:
 
 
 def _upscales_exactly(node: Node) -> bool:
-    sizes, results = of.as_nhwc(of.source_of(node))[1:3], of.as_nhwc(node.output)[1:3]
-    strides, window = of.strides_of(node), of.window_of(node)
-    is_same = node.options.get("padding") == SAME_PADDING
-    axes = list(zip(sizes, results, strides, window, strict=True))
-    if max(strides) > 2 or (max(strides) == 2 and any(s == 1 and (n, k) != (1, 1) for n, _, s, k in axes)):
+    strides = of.strides_of(node)
+    axes = zip(of.as_nhwc(of.source_of(node))[1:3], strides, of.window_of(node), strict=True)
+    if max(strides) > 2 or (max(strides) == 2 and any(s == 1 and (n, k) != (1, 1) for n, s, k in axes)):
         return False
-    return all(out == n * s + (0 if is_same else max(k - s, 0)) for n, out, s, k in axes)
+    return _has_no_output_padding(node)
 
 
 def _upscales_by_powers(node: Node) -> bool:
@@ -140,7 +138,80 @@ def _has_constant_weights_or_int8(node: Node) -> bool:
     return node.input(1).is_constant or of.source_of(node).dtype is DType.INT8
 
 
+def _crops_whole_strides(node: Node) -> bool:
+    """With more than 16 input channels and strides up to 2, CMSIS-NN takes another way, which is right."""
+    source, strides = of.source_of(node), of.strides_of(node)
+    if source.dtype is not DType.INT8 or (source.shape[-1] > 16 and max(strides) <= 2):
+        return True
+    return of.cropped_by(node)[0] % strides[0] == 0
+
+
+def _shares_no_adjoint(node: Node) -> bool:
+    left, right = (of.as_nhwc(node.input(at))[-3] for at in (0, 1))
+    return not (node.options.get("adj_x") and len(node.input(1).shape) > 2 and left > right)
+
+
+def _has_no_output_padding(node: Node) -> bool:
+    sizes, results = of.as_nhwc(of.source_of(node))[1:3], of.as_nhwc(node.output)[1:3]
+    is_same = node.options.get("padding") == SAME_PADDING
+    axes = zip(sizes, results, of.strides_of(node), of.window_of(node), strict=True)
+    return all(out == n * s + (0 if is_same else max(k - s, 0)) for n, out, s, k in axes)
+
+
+def _upscales_by_any_powers(node: Node) -> bool:
+    corner = int(bool(node.options.get("align_corners")))
+    axes = zip(of.as_nhwc(of.source_of(node))[1:3], of.as_nhwc(node.output)[1:3], strict=True)
+    factors = {(result - corner) / (size - corner) for size, result in axes if size > 1}
+    return factors <= {2**power for power in range(11 + corner)}
+
+
+def _joins_only_zeros(node: Node) -> bool:
+    constants = (tensor for tensor in node.present_inputs if tensor.is_constant)
+    # A float constant that stands in for a quantized one still holds floats, which are 0 bit for bit.
+    return all(t.buffer and (not t.buffer.bytes.any() or _is_at_zero_point(t)) for t in constants)
+
+
+def _is_at_zero_point(tensor: Tensor) -> bool:
+    return tensor.is_quantized and bool((tensor.value == tensor.params.zero_point).all())
+
+
 CONDITIONS: dict[Condition, Requirement] = {
+    "axis_after_batches": Requirement(
+        lambda node: (
+            node.options.get("axis", 0) % len(node.input(0).shape) == node.options.get("batch_dims", 0)
+        ),
+        "it does not gather along the first axis behind its batch axes",
+        "transpose that axis to the front",
+    ),
+    "crop_of_whole_strides": Requirement(
+        _crops_whole_strides,
+        "CMSIS-NN computes it wrongly, since its SAME padding is no multiple of its stride",
+        "use VALID padding, and crop with a SLICE behind it",
+    ),
+    "no_output_padding": Requirement(
+        _has_no_output_padding, "its output is not its input times its stride", "use no output padding"
+    ),
+    "no_shared_adjoint": Requirement(
+        _shares_no_adjoint,
+        "CMSIS-NN mixes up a transposed left side whose matrices share one right side",
+        "put a TRANSPOSE before it",
+    ),
+    "one_row": Requirement(
+        lambda node: math.prod(node.output.shape[:-1]) == 1,
+        "its output has more than one row",
+        "use a 1 x 1 convolution",
+    ),
+    "unit_strides": Requirement(
+        lambda node: set(of.integers_at(node, 3) or ()) <= {1},
+        "it skips values",
+        "downsample with a pool of 1 x 1",
+    ),
+    "upscale_by_powers_of_2": Requirement(
+        _upscales_by_any_powers, "it does not enlarge each axis by a power of 2", "resize by powers of 2"
+    ),
+    "zero_constants": Requirement(
+        _joins_only_zeros, "it joins a constant that is not all zeros", "pad with zeros, and ADD the constant"
+    ),
     "batch_of_one": Requirement(
         lambda node: of.as_nhwc(of.source_of(node))[-4] == 1,
         "its batch is larger than 1",

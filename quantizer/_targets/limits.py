@@ -53,6 +53,7 @@ def _bias(node: Node) -> int:
 
 _SMALLER_POOLS = "pool in several smaller steps"
 LIMITS = {
+    "max_inputs": Measure("number of inputs", lambda node: len(node.inputs), "join them in several steps"),
     "max_rank": Measure("rank", _rank, "merge axes with a RESHAPE around it"),
     "max_depth": Measure(
         "depth", lambda node: of.as_nhwc(of.source_of(node))[-1], "split the last axis, or do this on the CPU"

@@ -34,12 +34,13 @@ BUILT_IN = (
     "edgetpu",
     "ethos-u55",
     "ethos-u65",
+    "ethos-u85",
     "circle",
 )
 _FOLDER = Path(__file__).with_name("profiles")
 _SIZE_LIMIT = 1_000_000
 _LONGEST_CHAIN = 32
-_KINDS_OF_STEP = ("ARRAY", "OTHER", "INTERLEAVE", "SOFTMAX_ROW")
+_KINDS_OF_STEP = ("ARRAY", "OTHER", "INTERLEAVE", "SOFTMAX_ROW", "GENTLE_PRELU")
 _FREE_TEXT = ("extends", "name", "description", "runtime")
 _OPERATOR_LISTS = ("extra_operators", "wrong_in_uint8", "right_in_uint8")
 _TARGET_OF_FORMAT = {"tflite": "litert", "circle": "circle"}

@@ -58,6 +58,14 @@ def is_padded(node: Node) -> bool:
     return node.options.get("padding") == SAME_PADDING and any(s.padded_size > s.size for s in sweeps)
 
 
+def cropped_by(node: Node) -> tuple[int, ...]:
+    """The rows above and the columns to the left that a TRANSPOSE_CONV with SAME padding leaves out."""
+    if node.options.get("padding") != SAME_PADDING:
+        return 0, 0
+    axes = zip(as_nhwc(node.output)[1:3], window_of(node), strides_of(node), strict=True)
+    return tuple(Sweep(size, taps, stride, 1, True).before for size, taps, stride in axes)
+
+
 def reduced_axes(node: Node) -> list[int]:
     rank = len(source_of(node).shape)
     return sorted({axis % rank for axis in integers_at(node, 1) or ()}) if rank else []

@@ -139,7 +139,7 @@ def _check_form(node: Node, rules: Rules, target: Target) -> Iterator[TargetViol
 
 
 def _check_parameters(node: Node, rules: Rules, target: Target) -> Iterator[TargetViolation]:
-    bias = of.bias_of(node)
+    bias, data = of.bias_of(node), of.source_of(node).dtype
     for tensor in (*node.present_inputs, *node.outputs):
         if (
             rules.needs_scales
@@ -148,7 +148,7 @@ def _check_parameters(node: Node, rules: Rules, target: Target) -> Iterator[Targ
         ):
             yield TargetViolation("needs_scales", "an operand has no scale", _requantize(target))
         is_per_axis = tensor is not bias and tensor.qparams and tensor.qparams.is_per_axis
-        if tensor.is_quantized and is_per_axis and not rules.allows_per_channel(tensor.dtype):
+        if tensor.is_quantized and is_per_axis and not rules.allows_per_channel(tensor.dtype, data):
             problem = "an operand is quantized per-channel"
             yield TargetViolation(
                 "per_channel", problem, f"{_requantize(target)}, or with --granularity layer"

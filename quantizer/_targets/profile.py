@@ -14,9 +14,11 @@ from quantizer._schemes import Granularity, SchemeName
 TypeName = Literal["float32", "float16", "int4", "int8", "uint8", "int16", "int32", "int64", "bool"]
 Condition = Literal[
     "batch_of_one",
+    "axis_after_batches",
     "bias",
     "bias_scale",
     "constant_scalars",
+    "crop_of_whole_strides",
     "depth_axis",
     "depth_reduced_alone",
     "equal_dilations",
@@ -33,9 +35,12 @@ Condition = Literal[
     "no_empty_axes",
     "no_groups",
     "no_int32_activation",
+    "no_output_padding",
     "no_padding",
     "no_scalars",
+    "no_shared_adjoint",
     "not_last_axis",
+    "one_row",
     "plain_lstm",
     "small_transpose",
     "sum_fits_32_bits",
@@ -43,7 +48,10 @@ Condition = Literal[
     "symmetric_int8",
     "two_inputs_with_constant",
     "uint8_with_int8",
+    "unit_strides",
     "upscale_by_2_4_8",
+    "upscale_by_powers_of_2",
+    "zero_constants",
 ]
 Limit = Annotated[float, Ge(0)] | None  # A profile lifts an inherited limit with `inf`.
 Positive = Annotated[float, Gt(1e-15), Le(1e15)]
@@ -77,6 +85,8 @@ class Rules(_Table):
     """Whether float data may meet quantized weights."""
     per_channel: tuple[TypeName, ...] | None = None
     """The types of constants that may have a scale for each channel."""
+    per_channel_data: tuple[TypeName, ...] | None = None
+    """The types of data with which they may."""
     granularity: Granularity | None = None
     """What its weights get unless the user says otherwise."""
     needs_scales: bool = False
@@ -95,6 +105,7 @@ class Rules(_Table):
     """Options that must be false or 0, by their names in the schema."""
     ranks: tuple[int, ...] | None = None
     """The only ranks that its first data input may have."""
+    max_inputs: Limit = None
     max_rank: Limit = None
     max_depth: Limit = None
     """The size of the input's last axis."""
@@ -122,8 +133,9 @@ class Rules(_Table):
         fixed = next((fixed for name, fixed in self.fixed_output.items() if name == str(dtype)), None)
         return QParams.of(dtype, fixed.scale, fixed.zero_point) if fixed else None
 
-    def allows_per_channel(self, dtype: DType) -> bool:
-        return self.per_channel is None or str(dtype) in self.per_channel
+    def allows_per_channel(self, constant: DType, data: DType) -> bool:
+        pairs = (constant, self.per_channel), (data, self.per_channel_data)
+        return all(allowed is None or str(dtype) in allowed for dtype, allowed in pairs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +217,8 @@ class Costs(_Table):
     steps: dict[str, Positive] = field(default_factory=dict)
     """For each element, by operator. ARRAY is for results of the array, and OTHER, by the byte, for the rest.
     Both default to 1. If BATCH_MATMUL is listed, it runs here, and its steps are for each product.
-    SOFTMAX_ROW is added for each row, and INTERLEAVE for each result of a depth multiplier."""
+    SOFTMAX_ROW is added for each row, and INTERLEAVE for each result of a depth multiplier.
+    GENTLE_PRELU is for a PRELU whose slopes are all below 1."""
     startup: Cycles = 0
     """Cycles to fill and drain the pipeline, for each operator that lasts at least as long."""
     compressed_weights: bool = False
@@ -216,6 +229,8 @@ class Costs(_Table):
     """Cycles until a read from there is answered."""
     border_latency: Cycles = 0
     """Cycles to fetch each cell of a PAD's border from there. With 0, borders are not fetched."""
+    row_cycles: Cycles = 0
+    """Further cycles for each result of an elementwise operator whose constant is too deep to be kept."""
     activation_bytes: Positive = 8
     """Bytes a cycle from and to where activations are kept."""
     thin_input_bytes: Positive | None = None
@@ -281,6 +296,8 @@ class Target(_Table):
     compiler_merges: tuple[Literal["blocked_convolutions", "reshape_sizes"], ...] = ()
     """What its compiler removes first: SPACE_TO_BATCH_ND and BATCH_TO_SPACE_ND around a convolution, and
     the operators that compute a RESHAPE's size from shapes."""
+    normalizes_by_l2: bool = False
+    """Whether a layer normalization becomes an 8-bit L2_NORMALIZATION, where it would stay float."""
     schemes: Annotated[tuple[SchemeName, ...], MinLen(1)] = ("int8",)
     defaults: Defaults = field(default_factory=Defaults)
     kernels: Kernels = field(default_factory=Kernels)

@@ -32,7 +32,11 @@ def x(net):
 def test_scale_shift_and_activation_go_into_the_layer(net, x, code, activation):
     scaled = net.op("MUL", net.random(1, 1, 4), LAYERS[code](net, x))
     shifted = net.op("SUB", net.op("ADD", scaled, net.random(4)), 0.5)
-    assert optimized(net, net.op(activation, shifted)).names == [code]
+    # The GPU delegate takes no TRANSPOSE_CONV of version 4, which an activation calls for.
+    assert optimized(net, net.op(activation, shifted)).names == [
+        code,
+        *[activation] * (code == "TRANSPOSE_CONV"),
+    ]
 
 
 def test_an_activation_goes_into_an_add(net, x):

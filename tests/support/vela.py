@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.judges import Parsed
 
-CONFIGURATIONS = {"ethos-u55": "ethos-u55-128", "ethos-u65": "ethos-u65-256"}
+CONFIGURATIONS = {"ethos-u55": "ethos-u55-128", "ethos-u65": "ethos-u65-256", "ethos-u85": "ethos-u85-256"}
 
 
 class VelaError(Exception):

@@ -12,6 +12,8 @@ from quantizer._numerics import DType, Shape
 from quantizer._ops import OPERATORS
 from quantizer._passes.editing import integer_constant
 
+_MOST_JOINED = 10  # In tflite-micro.
+
 
 class NotApplicableError(Exception):
     """A rewrite does not fit this node."""
@@ -57,6 +59,22 @@ class RewriteBuilder:
     def end_reshaped(self, source: Tensor, into: Tensor | None = None) -> None:
         into = into or self.node.output
         self.write(into, "RESHAPE", source, self._sizes(self.dimensions(into, None)))
+
+    def end_joined(self, parts: list[Tensor], axis: int) -> None:
+        self.write(self.node.output, "CONCATENATION", *self.few(parts, axis), axis=axis)
+
+    def few(self, parts: list[Tensor], axis: int) -> list[Tensor]:
+        """The same parts, with some joined beforehand if one CONCATENATION could not take them all."""
+        while len(parts) > _MOST_JOINED:
+            count = min(_MOST_JOINED, len(parts) - _MOST_JOINED + 1)
+            dimensions = list(parts[0].dimensions)
+            require(all(part.dimensions[axis] > 0 for part in parts))
+            dimensions[axis] = sum(part.dimensions[axis] for part in parts[:count])
+            parts = [
+                self.add("CONCATENATION", *parts[:count], like=tuple(dimensions), axis=axis),
+                *parts[count:],
+            ]
+        return parts
 
     def floats(self, values: ArrayLike) -> Tensor:
         return Tensor.constant(self._name("constant"), np.asarray(values), DType.FLOAT32)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from quantizer._graph import Buffer, Graph, Model, Node
 from quantizer._numerics import DType
@@ -10,12 +11,15 @@ from quantizer._passes import cleanup, reshapes
 from quantizer._passes.driver import finish_edit, run_passes
 from quantizer._passes.editing import replace_node
 from quantizer._passes.fake_quantization import retype_conversions
+from quantizer._passes.pipelines import simplify
 from quantizer._passes.shapes import KnownShapes
-from quantizer._passes.targeting import arithmetic, layers, movement
+from quantizer._passes.targeting import arithmetic, layers, movement, ranks
 from quantizer._passes.targeting.builder import NotApplicableError, RewriteBuilder
-from quantizer._targets import Target, host_violation, obstacle_to
+from quantizer._passes.targeting.normalization import normalize_by_l2
+from quantizer._targets import Target, host_violation, load_target, obstacle_to
 
-REWRITES = arithmetic.REWRITES | layers.REWRITES | movement.REWRITES
+_FAMILIES = ranks.REWRITES, arithmetic.REWRITES, layers.REWRITES, movement.REWRITES
+REWRITES = {op: [each for family in _FAMILIES for each in family.get(op, ())] for op in chain(*_FAMILIES)}
 # LiteRT works shapes out anew, so a file that runs may store ones that its operators cannot have.
 _IMPOSSIBLE_SHAPES = (ValueError, IndexError, ZeroDivisionError)
 
@@ -24,6 +28,9 @@ def rewrite_for_target(model: Model, target: Target, dtype: DType) -> None:
     """For a simplified float model that is to run in `dtype`."""
     if dtype is DType.UINT8:
         run_passes(model, [partial(retype_conversions, dtype=dtype)])
+    if target.normalizes_by_l2 and sum(normalize_by_l2(graph, target, dtype) for graph in model.graphs):
+        finish_edit(model)
+        simplify(model)
     if sum(_expand_weights(graph, target) + _rewrite(graph, target, dtype) for graph in model.graphs):
         run_passes(model, [reshapes.merge_reshapes, cleanup.remove_dead_code])
         finish_edit(model)
@@ -54,12 +61,15 @@ def _rewrite(graph: Graph, target: Target, dtype: DType) -> bool:
             continue
         rewrites = list(_rewrites_of(node, known)) if obstacle_to(target, node, dtype) else []
         # Float is the second best: it stays on the accelerator, or at least runs.
-        types = [dtype, *[DType.FLOAT32] * bool(obstacle_to(target, node, DType.FLOAT32))]
+        homes = [(target, dtype), (target, DType.FLOAT32)]
+        if target.host and not load_target(target.host).unlisted_operators:
+            homes.append((load_target(target.host), dtype))
         taken = (
             nodes
-            for each in types
+            for runtime, each in (homes if rewrites else ())
+            if obstacle_to(runtime, node, each)
             for nodes in rewrites
-            if not any(obstacle_to(target, n, each) for n in nodes)
+            if not any(obstacle_to(runtime, n, each) for n in nodes)
         )
         if nodes := next(taken, None):
             replace_node(graph, node, *nodes)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quantizer._graph import Node
+from quantizer._graph import Node, Tensor
 from quantizer._numerics import Shape
 from quantizer._ops.integer import fused_activation
 from quantizer._ops.window import VALID_PADDING, Window
@@ -43,6 +43,87 @@ def _spread_filter(builder: RewriteBuilder, node: Node) -> None:
     builder.end(node.op, node.input(0), builder.floats(spread), *node.inputs[2:], **options)
 
 
+def _groups_as_depthwise(builder: RewriteBuilder, node: Node) -> None:
+    """CONV_2D(x, one input channel to a group)    =>    DEPTHWISE_CONV_2D(x)"""
+    weights, depth = node.input(1), builder.dimensions(node.input(0))[3]
+    require(is_plain_float(weights) and weights.shape[3] == 1 < depth)
+    options = node.options | {"depth_multiplier": weights.shape[0] // depth}
+    options.pop("quantized_bias_type", None)
+    turned = builder.floats(weights.value.transpose(3, 1, 2, 0))
+    builder.end("DEPTHWISE_CONV_2D", node.input(0), turned, *node.inputs[2:], **options)
+
+
+def _groups_apart(builder: RewriteBuilder, node: Node) -> None:
+    """CONV_2D(x, groups)    =>    CONCATENATION(CONV_2D(SLICE(x)), ...)"""
+    source, weights, bias = builder.dimensions(node.input(0)), node.input(1), node.input(2)
+    depth = weights.shape[3]
+    require(is_plain_float(weights) and is_plain_float(bias) and depth < source[3])
+    groups = (np.split(constant.value, source[3] // depth) for constant in (weights, bias))
+    parts = []
+    for group, constants in enumerate(zip(*groups, strict=True)):
+        part = _sliced(builder, node.input(0), (0, 0, 0, group * depth), (*source[:3], depth))
+        shape = *builder.dimensions(node.output)[:3], len(constants[0])
+        parts.append(builder.add(node.op, part, *map(builder.floats, constants), like=shape, **node.options))
+    builder.end_joined(parts, 3)
+
+
+def _sliced(builder: RewriteBuilder, source: Tensor, start: Shape, shape: Shape) -> Tensor:
+    return builder.add("SLICE", source, builder.integers(start), builder.integers(shape), like=shape)
+
+
+def _crop_after(builder: RewriteBuilder, node: Node) -> None:
+    """TRANSPOSE_CONV(x, same, relu)    =>    RELU(SLICE(TRANSPOSE_CONV(x, valid)))"""
+    source, result = builder.dimensions(node.input(2), 0), builder.dimensions(node.output, 0)
+    starts, sizes = of.cropped_by(node), []
+    for size, taps, stride in zip(source[1:3], of.window_of(node), of.strides_of(node), strict=True):
+        sizes.append((size - 1) * stride + max(taps, stride))
+    whole, clamp = (result[0], *sizes, result[3]), fused_activation(node)
+    require(any(starts) and clamp is not None)
+    options = node.options | {"padding": VALID_PADDING, "fused_activation_function": 0}
+    uncut = builder.add(node.op, builder.integers(whole), *node.inputs[1:], like=whole, **options)
+    if clamp:
+        uncut = builder.add(clamp.name, uncut, like=uncut)
+    builder.end("SLICE", uncut, builder.integers((0, *starts, 0)), builder.integers(result))
+
+
+def _batch_as_channels(builder: RewriteBuilder, node: Node) -> None:
+    """POOL(x [n, h, w, c])    =>    TRANSPOSE(POOL(TRANSPOSE(x) [1, h, w, n * c]))"""
+    batch, height, width, depth = builder.dimensions(node.input(0), 0)
+    plane, order = builder.dimensions(node.output, 0)[1:3], builder.integers([1, 2, 0, 3])
+    require(batch > 1)
+    moved = builder.add("TRANSPOSE", node.input(0), order, like=(height, width, batch, depth))
+    single = builder.reshaped(moved, (1, height, width, batch * depth))
+    pooled = builder.add(node.op, single, like=(1, *plane, batch * depth), **node.options)
+    builder.end("TRANSPOSE", builder.reshaped(pooled, (*plane, batch, depth)), builder.integers([2, 0, 1, 3]))
+
+
+def _dense_as_convolution(builder: RewriteBuilder, node: Node) -> None:
+    """FULLY_CONNECTED(x [rows, depth])    =>    RESHAPE(CONV_2D(RESHAPE(x, [1, 1, rows, depth]), 1 x 1))"""
+    weights, rows = node.input(1), math.prod(builder.dimensions(node.output, 0)[:-1])
+    require(is_plain_float(weights) and rows > 1)
+    channels, depth = weights.shape
+    options = dict.fromkeys(("stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"), 1)
+    options |= {
+        "padding": VALID_PADDING,
+        "fused_activation_function": node.options.get("fused_activation_function", 0),
+    }
+    operands = (
+        builder.reshaped(node.input(0), (1, 1, rows, depth)),
+        builder.floats(weights.value[:, None, None]),
+        node.optional_input(2) or builder.floats(np.zeros(channels)),
+    )
+    builder.end_reshaped(builder.add("CONV_2D", *operands, like=(1, 1, rows, channels), **options))
+
+
+def _transpose_left(builder: RewriteBuilder, node: Node) -> None:
+    """BATCH_MATMUL(x, y, adj_x)    =>    BATCH_MATMUL(TRANSPOSE(x), y)"""
+    *outer, rows, columns = builder.dimensions(node.input(0))
+    require(node.options.get("adj_x"))
+    order = builder.integers([*range(len(outer)), len(outer) + 1, len(outer)])
+    left = builder.add("TRANSPOSE", node.input(0), order, like=(*outer, columns, rows))
+    builder.end(node.op, left, node.input(1), **node.options | {"adj_x": False})
+
+
 def _flat_dense(builder: RewriteBuilder, node: Node) -> None:
     """FULLY_CONNECTED(x, w, keep_num_dims)    =>    RESHAPE(FULLY_CONNECTED(x, w, bias))"""
     *outer, channels = builder.dimensions(node.output, None)
@@ -68,7 +149,7 @@ def _matmul_as_dense(builder: RewriteBuilder, node: Node) -> None:
 
 
 def _separate_activation(builder: RewriteBuilder, node: Node) -> None:
-    """POOL(x, relu)    =>    RELU(POOL(x))"""
+    """POOL(x, relu)    =>    RELU(POOL(x)), and so for other operators"""
     clamp = fused_activation(node)
     require(clamp and node.options.get("fused_activation_function"))
     options = node.options | {"fused_activation_function": 0}
@@ -129,12 +210,13 @@ def _softmax_of_rows(builder: RewriteBuilder, node: Node) -> None:
 
 
 REWRITES: dict[str, list[Rewrite]] = {
-    "AVERAGE_POOL_2D": [_separate_activation, _mean_as_two_pools],
-    "BATCH_MATMUL": [_matmul_as_dense],
-    "CONV_2D": [_explicit_padding, _spread_filter],
+    "AVERAGE_POOL_2D": [_separate_activation, _mean_as_two_pools, _batch_as_channels],
+    "BATCH_MATMUL": [_matmul_as_dense, _transpose_left],
+    "CONV_2D": [_explicit_padding, _spread_filter, _groups_as_depthwise, _groups_apart],
     "DEPTHWISE_CONV_2D": [_spread_filter],
-    "FULLY_CONNECTED": [_flat_dense],
-    "MAX_POOL_2D": [_separate_activation],
+    "FULLY_CONNECTED": [_flat_dense, _dense_as_convolution],
+    "MAX_POOL_2D": [_separate_activation, _batch_as_channels],
     "MEAN": [_reduce_one_axis, _mean_as_pool, _mean_as_two_pools],
     "SOFTMAX": [_softmax_of_rows],
+    "TRANSPOSE_CONV": [_separate_activation, _crop_after],
 }

@@ -24,7 +24,14 @@ def _pack(builder: RewriteBuilder, node: Node) -> None:
     dimensions = builder.dimensions(node.output, None)
     axis = node.options.get("axis", 0) % len(dimensions)
     parts = [builder.reshaped(part, _with_size(dimensions, axis, 1)) for part in node.present_inputs]
-    builder.end("CONCATENATION", *parts, axis=axis)
+    builder.end_joined(parts, axis)
+
+
+def _join_in_steps(builder: RewriteBuilder, node: Node) -> None:
+    """CONCATENATION(a, b, ..., z)    =>    CONCATENATION(CONCATENATION(a, b, ...), ..., z)"""
+    for part in node.present_inputs:
+        builder.dimensions(part)
+    builder.end_joined(node.present_inputs, node.options.get("axis", 0))
 
 
 def _cut(
@@ -67,8 +74,8 @@ def _tile(builder: RewriteBuilder, node: Node) -> None:
     *first, (last_axis, last_count) = [(axis, count) for axis, count in enumerate(counts) if count > 1]
     for axis, count in first:
         shape = _with_size(tiled.dimensions, axis, builder.dimensions(node.output)[axis])
-        tiled = builder.add("CONCATENATION", *[tiled] * count, like=shape, axis=axis)
-    builder.end("CONCATENATION", *[tiled] * last_count, axis=last_axis)
+        tiled = builder.add("CONCATENATION", *builder.few([tiled] * count, axis), like=shape, axis=axis)
+    builder.end_joined([tiled] * last_count, last_axis)
 
 
 def _pad_by_joining(builder: RewriteBuilder, node: Node) -> None:
@@ -96,6 +103,7 @@ def _pad_before_blocks(builder: RewriteBuilder, node: Node) -> None:
 
 
 REWRITES: dict[str, list[Rewrite]] = {
+    "CONCATENATION": [_join_in_steps],
     "EXPAND_DIMS": [_as_reshape],
     "PACK": [_pack],
     "PAD": [_pad_by_joining],

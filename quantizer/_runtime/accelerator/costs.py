@@ -26,9 +26,11 @@ from quantizer._targets import operands as of
 
 _POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D", "REDUCE_MAX", "REDUCE_MIN")
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "ARG_MAX", "ARG_MIN")
+_BROADCASTS = ("ADD", "SUB", "MUL", "PRELU")
 _BYTES_PER_CHANNEL = 10  # A bias, a multiplier and a shift.
 _RECORDS_AT_ONCE = 256  # Bytes of those that are asked for before the first arrives.
 _SAMPLED_WEIGHTS = 1 << 20
+_KEPT_ROW, _CELLS_OF_BLOCK = 16, 192  # As seen in Vela's estimates.
 
 
 class Estimate(NamedTuple):
@@ -215,7 +217,17 @@ class CostModel:
         elif node.op in _REDUCTIONS:
             count = self._count(source)
         by_row = math.prod(results[:3]) * steps.get("SOFTMAX_ROW", 0) * (node.op == "SOFTMAX")
-        return count * steps.get(node.op, steps.get("OTHER", 1) * width) + by_row
+        kind = "GENTLE_PRELU" if "GENTLE_PRELU" in steps and _is_gentle_prelu(node) else node.op
+        refetching = self._costs.row_cycles * self._costs.steps_per_cycle * self._refetches_its_row(node)
+        return count * (steps.get(kind, steps.get("OTHER", 1) * width) + refetching) + by_row
+
+    def _refetches_its_row(self, node: Node) -> bool:
+        """A constant for each channel is read again for each cell, unless one block holds them all."""
+        *plane, depth = self._nhwc(node.output)
+        is_large = node.op in _BROADCASTS and depth > _KEPT_ROW and math.prod(plane) > _CELLS_OF_BLOCK
+        return is_large and any(
+            is_static(t) and self._nhwc(t) == (1, 1, 1, depth) for t in node.present_inputs
+        )
 
     def _in_tiles(self, shape: Shape) -> int:
         """The elements, with those that fill up the last tiles."""
@@ -256,6 +268,13 @@ def _as_nhwc(shape: Shape) -> Shape:
     """Further axes count as batches."""
     shape = (1, 1, 1, *shape)
     return math.prod(shape[:-3]), *shape[-3:]
+
+
+def _is_gentle_prelu(node: Node) -> bool:
+    """It is then the larger of x and its product with the slope, which takes fewer passes."""
+    if node.op != "PRELU" or not (slopes := node.input(1)).is_constant or not slopes.is_quantized:
+        return False
+    return bool(slopes.params.dequantize(slopes.value).max(initial=0) < 1)
 
 
 def _compressed_share(weights: Tensor) -> float:

@@ -12,7 +12,7 @@ from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.simulate import simulate
 from quantizer._targets import load_target
 from tests.support.judges import BUILTIN, LiteRT, Parsed, worst_sqnr
-from tests.support.net import RELU6, Net, pack, unpack
+from tests.support.net import RELU6, SAME, Net, pack, unpack
 
 
 def x(net, *shape):
@@ -31,6 +31,31 @@ def dilated_depthwise(net):
     options = {"strideH": 1, "strideW": 1, "dilationHFactor": 2, "dilationWFactor": 2, "depthMultiplier": 1}
     return net.op("DEPTHWISE_CONV_2D", x(net), net.random(1, 2, 3, 4), net.random(4), **options)
 
+
+def grouped(depth, groups, channels):
+    options = {"padding": SAME, "strideH": 1, "strideW": 2, "fusedActivationFunction": RELU6}
+    return lambda net: net.op(
+        "CONV_2D",
+        x(net, 1, 4, 6, depth),
+        net.random(channels, 1, 2, depth // groups),
+        net.random(channels),
+        **options,
+    )
+
+
+def transposed(size, stride, **options):
+    options |= {"padding": SAME, "strideH": stride, "strideW": stride}
+    shape = [1, 6 * stride, 8 * stride, 3]
+    return lambda net: net.op(
+        "TRANSPOSE_CONV", shape, net.random(3, size, size, 4), x(net), net.random(3), **options
+    )
+
+
+def product(left, right, **options):
+    return lambda net: net.op("BATCH_MATMUL", x(net, *left), x(net, *right), **options)
+
+
+FIVE = (2, 3, 2, 3, 4)
 
 # The operator, the target that refuses it, the model, and the operators that stand in for it.
 CASES = [
@@ -110,6 +135,37 @@ CASES = [
         unary("UNPACK", shape=(3, 2), count=2, num=2, axis=1),
         "STRIDED_SLICE RESHAPE " * 2,
     ),
+    ("CONV_2D", "micro", grouped(4, 2, 6), "SLICE CONV_2D SLICE CONV_2D CONCATENATION"),
+    ("CONV_2D", "micro", grouped(3, 3, 6), "DEPTHWISE_CONV_2D"),
+    ("TRANSPOSE_CONV", "micro", transposed(4, 2), "TRANSPOSE_CONV SLICE"),
+    (
+        "TRANSPOSE_CONV",
+        "micro",
+        transposed(5, 2, fusedActivationFunction=RELU6),
+        "TRANSPOSE_CONV RELU6 SLICE",
+    ),
+    ("TRANSPOSE_CONV", "micro", transposed(3, 2, fusedActivationFunction=RELU6), "TRANSPOSE_CONV RELU6"),
+    (
+        "MAX_POOL_2D",
+        "micro",
+        lambda n: n.pool("MAX_POOL_2D", x(n, 3, 4, 6, 2)),
+        "TRANSPOSE RESHAPE MAX_POOL_2D RESHAPE TRANSPOSE",
+    ),
+    ("CONCATENATION", "micro", lambda n: n.concat(*(x(n, 2, 3) for _ in range(21))), "CONCATENATION " * 3),
+    ("TRANSPOSE", "micro", unary("TRANSPOSE", [0, 1, 3, 2, 4], shape=FIVE), "RESHAPE TRANSPOSE RESHAPE"),
+    (
+        "TRANSPOSE",
+        "micro",
+        unary("TRANSPOSE", [5, 3, 1, 4, 2, 0], shape=(2, *FIVE)),
+        "RESHAPE TRANSPOSE " * 4 + "RESHAPE",
+    ),
+    ("MAXIMUM", "micro", lambda n: n.op("MAXIMUM", x(n, *FIVE), n.random(3, 1)), "RESHAPE MAXIMUM RESHAPE"),
+    ("MINIMUM", "micro", lambda n: n.op("MINIMUM", x(n, *FIVE), n.const(0.5)), "RESHAPE MINIMUM RESHAPE"),
+    ("PRELU", "micro", lambda n: n.op("PRELU", x(n, *FIVE), n.random(4)), "RESHAPE PRELU RESHAPE"),
+    ("FULLY_CONNECTED", "micro", lambda n: n.dense(x(n, *FIVE), 5), "RESHAPE FULLY_CONNECTED RESHAPE"),
+    ("FULLY_CONNECTED", "edgetpu", lambda n: n.dense(x(n, 1, 3, 8), 5), "RESHAPE CONV_2D RESHAPE"),
+    ("BATCH_MATMUL", "micro", product(FIVE, (2, 5, 4), adjY=True), "RESHAPE RESHAPE BATCH_MATMUL RESHAPE"),
+    ("BATCH_MATMUL", "micro", product((3, 4, 5), (1, 4, 2), adjX=True), "TRANSPOSE BATCH_MATMUL"),
     ("TILE", "micro", unary("TILE", [1, 2, 1, 3]), "CONCATENATION CONCATENATION"),
     (
         "SPACE_TO_BATCH_ND",
