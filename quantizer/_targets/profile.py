@@ -219,6 +219,8 @@ class Costs(_Table):
     Both default to 1. If BATCH_MATMUL is listed, it runs here, and its steps are for each product.
     SOFTMAX_ROW is added for each row, and INTERLEAVE for each result of a depth multiplier.
     GENTLE_PRELU is for a PRELU whose slopes are all below 1."""
+    chains: bool = False
+    """Whether an ADD, SUB or MUL is free where it can take another operator's results as they come."""
     startup: Cycles = 0
     """Cycles to fill and drain the pipeline, for each operator that lasts at least as long."""
     compressed_weights: bool = False

@@ -86,7 +86,7 @@ class CostModel:
         return peak
 
     def estimate(self, partition: Sequence[Node]) -> dict[Node, Estimate]:
-        folding = Folding(self._graph, partition)
+        folding = Folding(self._graph, partition, chains=self._costs.chains)
         return {
             node: Estimate(0, "") if folding.is_free(node) else self._estimate(node, folding)
             for node in partition

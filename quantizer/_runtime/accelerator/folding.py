@@ -8,12 +8,13 @@ from quantizer._targets import operands as of
 
 PADS = ("PAD", "PADV2")
 _PARTS = ("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V")
+_CHAINED = ("ADD", "SUB", "MUL")
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 
 
 class Folding:
-    def __init__(self, graph: Graph, partition: Sequence[Node]) -> None:
-        self._graph, self._own = graph, set(partition)
+    def __init__(self, graph: Graph, partition: Sequence[Node], *, chains: bool) -> None:
+        self._graph, self._own, self._chains = graph, set(partition), chains
 
     def is_free(self, node: Node) -> bool:
         """A view of its input, an activation on its producer's way out, or a convolution's padding."""
@@ -31,6 +32,8 @@ class Folding:
             is_spatial = of.as_nhwc(source)[::3] == of.as_nhwc(node.output)[::3]
             is_convolved = all(reader.op in _CONVOLUTIONS for reader in readers)
             return self._stays_inside(node.output) and is_spatial and is_convolved
+        if self._chains and node.op in _CHAINED:
+            return any(t.shape == node.output.shape and self.is_redirectable(t) for t in node.present_inputs)
         if has_trait(node, Trait.CLAMPS) or node.op == "QUANTIZE":
             return self.is_redirectable(source)
         if has_trait(node, Trait.UNARY) and (producer := source.producer):
