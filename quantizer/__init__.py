@@ -10,18 +10,21 @@ from quantizer._errors import AccuracyError, DataError, ModelError, OptionError,
 
 if _TYPE_CHECKING:
     from quantizer._api.comparison import compare
+    from quantizer._api.firmware import compile
     from quantizer._api.model import Model, load
     from quantizer._api.quantization import quantize
     from quantizer._api.result import Result
     from quantizer._api.runtime import Runtime
     from quantizer._api.statistics import Statistics, calibrate
     from quantizer._reporting.comparison import Comparison
+    from quantizer._reporting.firmware import Firmware
     from quantizer._reporting.report import Report
 
 __all__ = [
     "AccuracyError",
     "Comparison",
     "DataError",
+    "Firmware",
     "Model",
     "ModelError",
     "OptionError",
@@ -32,6 +35,7 @@ __all__ = [
     "Statistics",
     "calibrate",
     "compare",
+    "compile",
     "load",
     "quantize",
 ]
@@ -40,6 +44,8 @@ __all__ = [
 _HOMES = {
     "Comparison": "_reporting.comparison",
     "compare": "_api.comparison",
+    "Firmware": "_reporting.firmware",
+    "compile": "_api.firmware",
     "Model": "_api.model",
     "load": "_api.model",
     "Result": "_api.result",

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from quantizer._cli import calibrate, compare, graphs, quantize, running, simulate
+from quantizer._cli import calibrate, compare, compile, graphs, quantize, running, simulate
 from quantizer._cli.output import say_error
 from quantizer._cli.supervisor import supervised
 from quantizer._errors import OptionError, QuantizerError
@@ -25,6 +25,7 @@ _ACTIONS = _Actions(
     commands={
         "calibrate": calibrate.command,
         "compare": compare.command,
+        "compile": compile.command,
         "optimize": graphs.optimize,
         "convert": graphs.convert,
         "inspect": graphs.inspect,

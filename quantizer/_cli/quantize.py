@@ -66,6 +66,7 @@ Other actions, each with its own --help:
   quantize inspect MODEL             layers, types, marks and broken rules
   quantize optimize MODEL -o OUT     the float graph passes alone
   quantize simulate MODEL --target T what an accelerator runs, how fast, and why not
+  quantize compile MODEL --cpu CPU   an object file and a C header for firmware
   quantize convert MODEL -o OUT      .tflite to .circle, or back
   quantize run MODEL --data DATA     run a model on samples
   quantize bench MODEL               time a model""",

@@ -14,12 +14,17 @@ import numpy as np
 from quantizer._errors import ModelError
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Array, DType
-from quantizer._ops import Trait, UnsupportedError, has_trait
+from quantizer._ops import Trait, UnsupportedError, definition_of, has_trait
 from quantizer._ops.control import call_passages, variable_name
-from quantizer._ops.integer import padding_value
+from quantizer._ops.recurrent.operands import zero_state
 from quantizer._runtime.reference import blamed_on, numpy_kernel
 
 _DEEPEST_CALL = 32
+_INDEX_POSITIONS = {
+    **dict.fromkeys(("EMBEDDING_LOOKUP", "SELECT", "SELECT_V2"), 0),
+    **dict.fromkeys(("GATHER", "GATHER_ND", "SLICE"), 1),
+    "DYNAMIC_UPDATE_SLICE": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,19 @@ def _example(tensor: Tensor) -> Array:
     return tensor.value if tensor.is_constant else np.zeros(tensor.shape, tensor.dtype.numpy)
 
 
+def _check_fixed_shapes(node: Node) -> None:
+    """Sizes, axes and paddings must be known now. Only indices may come later."""
+    definition = definition_of(node)
+    if definition.constraint is None or has_trait(node, Trait.ELEMENTWISE):
+        return
+    free = {*definition.data_positions(node), _INDEX_POSITIONS.get(node.op)}
+    for position, tensor in enumerate(node.inputs):
+        if tensor and position not in free and not (tensor.is_constant or tensor.is_variable):
+            raise UnsupportedError(f"its operand {tensor.label} is computed at run time")
+    if node.op == "SLICE" and not node.input(1).is_constant and -1 in node.input(2).value:
+        raise UnsupportedError("its size depends on a start that is computed at run time")
+
+
 class _Flattener:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -97,7 +115,7 @@ class _Flattener:
         if tensor.is_variable:
             if tensor not in self._variables:
                 self._variables[tensor] = held = _like(tensor, is_variable=True)
-                self.state[held] = np.full(held.shape, padding_value(held), held.dtype.numpy)
+                self.state[held] = zero_state(held)
             return self._variables[tensor]
         if not tensor.is_constant and 0 not in tensor.shape:
             cause = "its values are in another file" if tensor.is_external else "nothing computes it"
@@ -124,13 +142,15 @@ class _Flattener:
             case "ASSIGN_VARIABLE":
                 self._assign(*operands)
                 return []
-        return self._operator(node.clone(inputs=inputs, rounding="micro"))
+        return self._operator(node.clone(inputs=inputs, rounding="micro"), node)
 
-    def _operator(self, node: Node) -> list[Tensor]:
+    def _operator(self, node: Node, original: Node) -> list[Tensor]:
         """Its NumPy kernel checks the operands, and gives the true shapes."""
-        if any(tensor.is_variable for tensor in node.present_inputs):
-            raise UnsupportedError("no kernel for this operator")
-        result = numpy_kernel(node)(*(tensor and _example(tensor) for tensor in node.inputs))
+        _check_fixed_shapes(node)
+        # Only in its graph can a recurrent operator tell whether another shares its state.
+        result = numpy_kernel(original if has_trait(node, Trait.RECURRENT) else node)(
+            *(tensor and _example(tensor) for tensor in node.inputs)
+        )
         values = [np.asarray(each) for each in (result if isinstance(result, list) else [result])]
         pairs = list(zip(node.outputs, values, strict=True))
         if has_trait(node, Trait.READS_SHAPE) or all(tensor.is_constant for tensor in node.present_inputs):

@@ -1,6 +1,5 @@
 """Changes to the list of operators that keep every output byte, and save time or memory."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -21,27 +20,19 @@ def rewrite(listing: Listing) -> Listing:
     return _without_dead_code(replace(listing, nodes=_fuse_pads(nodes)))
 
 
-def readers_of(listing: Listing) -> Counter[Tensor]:
-    return Counter([*listing.outputs, *(tensor for node in listing.nodes for tensor in node.present_inputs)])
-
-
 def is_view(node: Node) -> bool:
     """Whether its output is its input's bytes under another shape."""
     return has_trait(node, Trait.RESHAPES) and not node.input(0).is_constant
 
 
 def _lower(node: Node) -> list[Node]:
-    """The runtime's lowering, where its operands are the constants that it expects."""
-    if node.op == "TRANSPOSE_CONV":
-        is_ready = all(tensor.is_constant for tensor in node.present_inputs if tensor is not node.input(2))
-    else:
-        is_ready = node.op in ("DEPTHWISE_CONV_2D", "BATCH_MATMUL")
-    return lower(node, StoredShapes()) if is_ready else [node]
+    """The runtime's lowering, but for that of a resize, which would store an image of int32."""
+    return [node] if node.op == "RESIZE_BILINEAR" else lower(node, StoredShapes())
 
 
 def _single_channel_as_convolution(node: Node) -> Node:
     """DEPTHWISE_CONV_2D of one channel    =>    CONV_2D"""
-    if node.op != "DEPTHWISE_CONV_2D" or node.input(0).shape[3] != 1 or not node.input(1).is_constant:
+    if node.op != "DEPTHWISE_CONV_2D" or node.input(0).shape[3] != 1:
         return node
     weights = node.input(1)
     params = QParams.of(weights.dtype, weights.params.scales) if weights.is_quantized else None
@@ -65,7 +56,7 @@ def _fuse_pads(nodes: list[Node]) -> list[Node]:
 
 
 def _pads_image(node: Node) -> bool:
-    if node.op != "PAD" or not node.input(1).is_constant or len(node.output.shape) != 4:
+    if node.op != "PAD" or len(node.output.shape) != 4:
         return False
     source = node.input(0)
     return (

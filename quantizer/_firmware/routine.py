@@ -73,6 +73,12 @@ class Cursor:
         self.pointer = here + max(lanes, 1)
         return here.load(lanes, align)
 
+    def settle(self) -> None:
+        """Ends a loop's body. LLVM would trade the pointer for a base and an index, two registers."""
+        self.pointer = Pointer(
+            self._text, self._element, self._text.assign(f"freeze ptr {self.pointer.name}")
+        )
+
     def put(self, value: Value, align: int | None = None) -> None:
         here = self.pointer.view(value.element)
         here.store(value, align)
@@ -142,7 +148,7 @@ class RoutineBuilder(Builder):
         self._entry.append(f"{slot} = alloca ptr")
         return Cursor(self._text, slot, start)
 
-    def repeat(self, count: Index) -> Iterator[None]:
+    def repeat(self, count: Index, *cursors: Cursor) -> Iterator[None]:
         """A loop that counts down, which takes one register. A count known only at run time is not 0."""
         if isinstance(count, int) and count < 2:
             yield from [None] * count
@@ -150,16 +156,18 @@ class RoutineBuilder(Builder):
         left, body, after = self.variable(self.index(count)), self._text.name(), self._text.name()
         self._text.lines.append(f"br label {body}\n{body[1:]}:")
         yield None
+        for cursor in cursors:
+            cursor.settle()
         left.value = remaining = left.value - 1
         again = remaining.compare("ne", 0)
         self._text.lines.append(f"br {again}, label {body}, label {after}\n{after[1:]}:")
 
-    def unrolled(self, count: int, most: int) -> Iterator[None]:
+    def unrolled(self, count: int, most: int, *cursors: Cursor) -> Iterator[None]:
         """`count` turns, in about `most` copies of the body."""
         factor = min(range(1, most + 1), key=lambda each: count // each + count % each * most)
         if count <= most:
             factor = max(count, 1)
-        for _ in self.repeat(count // factor):
+        for _ in self.repeat(count // factor, *cursors):
             yield from [None] * factor
         yield from [None] * (count % factor)
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from quantizer._firmware.routine import Operand, Overlap, Routine
 from quantizer._graph import Node, Tensor
 
@@ -43,6 +45,11 @@ class Step:
     @property
     def routines(self) -> Iterator[Routine]:
         return (call.routine for phase in self.phases for call in phase.calls)
+
+    @property
+    def constant_bytes(self) -> int:
+        tables = {id(each): each for routine in self.routines for each in routine.operands}
+        return sum(table.nbytes for table in tables.values() if isinstance(table, np.ndarray))
 
 
 def step_of(node: Node, routine: Routine | None) -> Step:

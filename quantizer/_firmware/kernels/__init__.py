@@ -13,6 +13,7 @@ from quantizer._firmware.kernels import (
     indexing,
     matmul,
     pooling,
+    recurrent,
     reductions,
     resize,
     softmax,
@@ -38,6 +39,8 @@ KERNELS: dict[str, Callable[[RoutineBuilder, Node], None]] = {
     "GATHER_ND": indexing.gather_nd,
     "RESIZE_BILINEAR": resize.bilinear,
     "SLICE": indexing.slice_,
+    "SVDF": recurrent.svdf,
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantizer._firmware.geometry import StoredShapes, size_of
 from quantizer._firmware.isa import Isa, Unit
-from quantizer._firmware.routine import Overlap, Routine, RoutineBuilder
+from quantizer._firmware.routine import Cursor, Overlap, Routine, RoutineBuilder
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array, DType
 from quantizer._ops import UnsupportedError
@@ -25,7 +25,7 @@ def alignment(*distances: int) -> int:
 
 
 def _pieces(
-    emit: RoutineBuilder, count: int, align: int, may_overrun: bool
+    emit: RoutineBuilder, count: int, align: int, may_overrun: bool, *cursors: Cursor
 ) -> Iterator[list[tuple[str, int]]]:
     """The type and lanes of each piece. All in one list are loaded before any is stored."""
     unit = emit.isa.unit
@@ -34,7 +34,7 @@ def _pieces(
         count += -count % (min(width, 4) if count <= 4 else width)
     piece = (I8, 16) if width == 16 else (f"i{8 * width}", 0)
     together = 2 if unit is Unit.DSP and align == 4 else 1  # For LDRD and STRD.
-    for _ in emit.unrolled(count // (width * together), _UNROLL):
+    for _ in emit.unrolled(count // (width * together), _UNROLL, *cursors):
         yield [piece] * together
     left = count % (width * together)
     for size in (4, 4, 4, 2, 1):
@@ -55,14 +55,14 @@ def copy_bytes(
     """Forwards. With `may_overrun`, up to 15 more bytes may be read and written."""
     reading, writing = emit.cursor(source), emit.cursor(target)
     emit.reads_past_end |= may_overrun
-    for pieces in _pieces(emit, count, align, may_overrun):
+    for pieces in _pieces(emit, count, align, may_overrun, reading, writing):
         for value in [reading.take(element, lanes, align) for element, lanes in pieces]:
             writing.put(value, align)
 
 
 def fill_bytes(emit: RoutineBuilder, target: Pointer, byte: int, count: int, align: int) -> None:
     writing = emit.cursor(target)
-    for pieces in _pieces(emit, count, align, may_overrun=False):
+    for pieces in _pieces(emit, count, align, False, writing):
         for element, lanes in pieces:
             pattern = int.from_bytes(bytes([byte & 255]) * (int(element[1:]) // 8), signed=True)
             writing.put(emit.constant(element, pattern, lanes), align)
@@ -88,8 +88,6 @@ def copy(emit: RoutineBuilder, node: Node) -> None:
 def move(emit: RoutineBuilder, node: Node) -> None:
     """Any operator that only moves data, by the runtime's plan of its copies."""
     data = [0] if node.op == "MOVE" else data_positions(node)
-    if not all(tensor.is_constant for at, tensor in enumerate(node.inputs) if tensor and at not in data):
-        raise UnsupportedError("an operand other than its data is computed at run time")
     if len({tensor.dtype for tensor in (*map(node.input, data), *node.outputs)}) > 1:
         raise UnsupportedError("its operands differ in type")
     for plan in plan_copies(node, StoredShapes()):

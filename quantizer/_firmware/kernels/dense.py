@@ -11,13 +11,15 @@ from quantizer._firmware.routine import OVERREAD, Cursor, Overlap, RoutineBuilde
 from quantizer._graph import Node
 from quantizer._numerics import Array
 from quantizer._runtime.codegen.ir import I8, Index, Pointer, Value
-from quantizer._runtime.codegen.ir.emitter import tile_start
 from quantizer._runtime.schedule.arena import round_up
 
 
 def convolution(emit: RoutineBuilder, node: Node) -> None:
     layer = layer_of(node)
-    _Convolution(emit, layer).run()
+    kernel = Convolution(emit, layer)
+    kernel.run(emit.tensor(layer.source), emit.tensor(layer.target))
+    if (lead := kernel.lead()) is not None:
+        emit.overlaps[layer.source] = Overlap(lead)
     if node.op == "CONV_2D" and layer.images == 1:
         emit.row_axes[layer.source] = layer.rows
 
@@ -36,7 +38,7 @@ def _starts(count: int, width: int) -> Array:
     return np.minimum(np.arange(0, count, width), max(count - width, 0))
 
 
-class _Convolution:
+class Convolution:
     def __init__(self, emit: RoutineBuilder, layer: Layer) -> None:
         self._emit, self._layer = emit, layer
         rows, columns = layer.rows, layer.columns
@@ -44,16 +46,16 @@ class _Convolution:
         self._group_depth = layer.weights.shape[1] // (rows.taps * columns.taps)
         self._groups = layer.depth // self._group_depth
         self._group_channels = layer.channels // self._groups
-        self._is_pointwise = rows.is_identity and columns.is_identity
+        self._is_pointwise = rows.is_identity and columns.is_identity and self._groups == 1
         self._pixels = rows.steps * columns.steps
         self._tile: Tile = tile_for(emit, layer, columns.steps if emit.in_strips else self._pixels)
         self._requantizer: Requantizer = requantizer_for(emit, layer, self._tile.lanes)
         self._align = alignment(self._group_depth * self._size)
         emit.reads_past_end |= self._tile.depth > layer.weights.shape[1]
 
-    def run(self) -> None:
+    def run(self, source: Pointer, target: Pointer) -> None:
         emit, layer, tile = self._emit, self._layer, self._tile
-        source, target, packed = emit.tensor(layer.source), emit.tensor(layer.target), self._packed()
+        packed = self._packed()
         weights = emit.table(packed).view(I8)
         staged = emit.scratch(tile.staged, tile.pixels * tile.depth) if tile.staged else None
         pitch, gathered = layer.depth, None
@@ -73,8 +75,6 @@ class _Convolution:
                     patches = self._patches(inputs, first, gathered, pitch, staged)
                     cursor = emit.cursor(weights + group * (len(packed) // self._groups))
                     self._all_channels(patches, pitch, cursor, outputs + first * layer.channels)
-        if layer.images == self._groups == 1:
-            emit.overlaps[layer.source] = Overlap(self._lead(is_read_once=bool(staged or gathered)))
 
     def _packed(self) -> Array:
         tile, count, records = self._tile, self._group_channels, []
@@ -146,8 +146,11 @@ class _Convolution:
     def _all_channels(self, patches: Pointer, pitch: int, weights: Cursor, outputs: Pointer) -> None:
         emit, tile, count = self._emit, self._tile, self._group_channels
         width = max(tile.lanes, 1)
-        for number in emit.loop(-(-count // tile.channels)):
-            here = outputs + tile_start(number, count, tile.channels)
+        tiles, place = -(-count // tile.channels), emit.cursor(outputs)
+        last = outputs + max(count - tile.channels, 0)
+        for _ in emit.repeat(tiles, weights, place):
+            here = place.pointer.at_most(last) if count % tile.channels else place.pointer
+            place.pointer += tile.channels
             for at, sums in zip(
                 range(0, tile.channels, width), tile.sums(patches, pitch, weights), strict=True
             ):
@@ -158,9 +161,12 @@ class _Convolution:
                     result = result.resized(min(width, count - at)) if tile.lanes else result
                     (here + (pixel * self._layer.channels + at)).store(result)
 
-    def _lead(self, *, is_read_once: bool) -> int:
+    def lead(self) -> int | None:
         """How far the outputs ever get ahead of the first input that is still needed."""
         layer, count = self._layer, self._tile.pixels
+        if layer.images > 1 or self._groups > 1:
+            return None
+        is_read_once = self._tile.staged or not self._is_pointwise
         top, left = (np.maximum(axis.start(np.arange(axis.steps)), 0) for axis in (layer.rows, layer.columns))
         corners = (top[:, None] * layer.columns.size + left).reshape(-1) * layer.depth
         needed = np.minimum.accumulate(corners[::-1])[::-1][starts := _starts(self._pixels, count)]

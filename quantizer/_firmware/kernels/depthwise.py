@@ -95,7 +95,7 @@ class _Depthwise:
                 copy_bytes(emit, target, source, count * self._cell * self._size, align)
                 continue
             reading, writing = emit.cursor(source), emit.cursor(target)
-            for _ in emit.unrolled(count, 6):
+            for _ in emit.unrolled(count, 6, reading, writing):
                 copy_bytes(emit, writing.pointer, reading.pointer, self._cell * self._size, align)
                 reading.pointer += layer.channels
                 writing.pointer += self._cell
@@ -107,7 +107,7 @@ class _Depthwise:
             for row, column in np.ndindex(rows.taps, columns.taps)
         ]
         window, outputs = emit.cursor(self._buffer), emit.cursor(line)
-        for _ in emit.repeat(columns.steps // self._pixels):
+        for _ in emit.repeat(columns.steps // self._pixels, window, outputs):
             corner = window.pointer
             results = self._taps.outputs([corner + offset for offset in offsets], emit.cursor(record))
             self._store(results, outputs.pointer, channels_left)

@@ -45,7 +45,7 @@ _ON_COUNTS: dict[str, Compute] = {
 OPERATORS = {
     *operators_with(Trait.ELEMENTWISE | Trait.COMPARES),
     *_ON_ANY_TYPE,
-    *("QUANTIZE", "DEQUANTIZE", "CAST"),
+    *("QUANTIZE", "DEQUANTIZE", "CAST", "PRELU"),
 }
 
 

@@ -78,8 +78,8 @@ def _runs(
 
 
 def slice_(emit: RoutineBuilder, node: Node) -> None:
-    source, begin, size = node.input(0), node.input(1), node.input(2)
-    if begin.is_constant or not size.is_constant or -1 in size.value:
+    source, begin = node.input(0), node.input(1)
+    if begin.is_constant:
         copying.move(emit, node)
         return
     whole, part = source.shape, node.output.shape

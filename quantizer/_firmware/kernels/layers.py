@@ -84,8 +84,6 @@ def layer_of(node: Node) -> Layer:
     roles, source, weights = definition_of(node).weights, node.input(0), node.input(1)
     assert roles is not None
     bias = node.optional_input(roles.bias_position)
-    if not all(tensor.is_constant for tensor in (weights, bias) if tensor):
-        raise UnsupportedError("its weights or its bias are computed at run time")
     matrix = np.moveaxis(weights.value, roles.channel_axis, 0).reshape(weights.shape[roles.channel_axis], -1)
     if node.op == "FULLY_CONNECTED":
         depth = weights.shape[1]
@@ -103,9 +101,14 @@ def layer_of(node: Node) -> Layer:
     if source.dtype not in (DType.INT8, DType.INT16) or weights.dtype not in (DType.INT8, DType.INT4):
         raise UnsupportedError(f"no kernel for {source.dtype} with {weights.dtype} weights")
     operands = IntegerOperands.of(node, roles, len(weights.shape))
-    folded = operands.bias - source.params.zero_point * matrix.sum(axis=1, dtype=np.int64)
     scaling = operands.bounds, Multiplier.of(operands.factors), operands.rescaling
-    return _tamed(Layer(source, node.output, *geometry, matrix.astype(np.int8), folded, *scaling))
+    return folded(Layer(source, node.output, *geometry, matrix.astype(np.int8), operands.bias, *scaling))
+
+
+def folded(layer: Layer) -> Layer:
+    """From a layer whose bias is the file's, for inputs less their zero point."""
+    shares = layer.source.params.zero_point * layer.weights.sum(axis=1, dtype=np.int64)
+    return _tamed(replace(layer, bias=layer.bias - shares))
 
 
 def _tamed(layer: Layer) -> Layer:

@@ -21,8 +21,6 @@ Loop = tuple[int, int]  # Its turns, and its step through the input.
 def _loops(node: Node) -> tuple[list[Loop], list[Loop]]:
     """Those over the axes that stay, and those over the reduced ones. Neighbours of a kind are one."""
     source, axes = node.input(0), node.input(1)
-    if not axes.is_constant:
-        raise UnsupportedError("its axes are computed at run time")
     if source.dtype not in _TYPES or 0 in source.shape:
         raise UnsupportedError(f"no kernel for {source.dtype}{list(source.shape)}")
     shape, reduced = source.shape, reduced_axes(axes.value, len(source.shape))

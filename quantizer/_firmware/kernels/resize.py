@@ -15,8 +15,8 @@ _SUMS = {DType.INT8: I32, DType.INT16: I64, DType.FLOAT32: F32}
 
 def bilinear(emit: RoutineBuilder, node: Node) -> None:
     source, target = node.input(0), node.output
-    if source.dtype not in _SUMS or not node.input(1).is_constant:
-        raise UnsupportedError(f"no kernel for {source.dtype}, or for a size that is computed at run time")
+    if source.dtype not in _SUMS:
+        raise UnsupportedError(f"no kernel for {source.dtype}")
     (images, height, width, channels), kind = source.shape, _SUMS[source.dtype]
 
     def taps(axis: int, pitch: int) -> list[Pointer]:

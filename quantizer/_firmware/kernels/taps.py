@@ -93,9 +93,13 @@ class HeliumTaps(Taps):
 
     def _sums(self, totals: list[Value], cells: list[Pointer], weights: Cursor) -> list[Value]:
         emit, halves = self.emit, self.emit.constant(I16, 0, 8)
+        is_aligned = self.layer.channels > 2
         waiting: dict[int, Value] = {}
         for tap, cell in enumerate(cells):
-            values, factors = cell.load(16), weights.take(I8, 16)
+            values, factors = (
+                self._bytes(cell.view(I32).load(4)) if is_aligned else cell.load(16),
+                self._bytes(weights.take(I32, 4)),
+            )
             products = [
                 emit.call(halves, "llvm.arm.mve.vmull.v8i16.v16i8", values, factors, 0, odd) for odd in (0, 1)
             ]
@@ -113,6 +117,10 @@ class HeliumTaps(Taps):
                 )
             totals = [emit.pinned(total) for total in totals]
         return totals
+
+    def _bytes(self, words: Value) -> Value:
+        """The offset of a load of words reaches four times as far."""
+        return self.emit.call(self.emit.constant(I8, 0, 16), "llvm.arm.mve.vreinterpretq.v16i8.v4i32", words)
 
     def _finish(self, sums: list[Value], constants: Cursor) -> list[Value]:
         emit, layer = self.emit, self.layer

@@ -10,13 +10,14 @@ from quantizer._firmware.kernels.copying import alignment
 from quantizer._firmware.kernels.layers import PAIRED_SUM_LIMIT, Layer
 from quantizer._firmware.routine import Cursor, RoutineBuilder
 from quantizer._numerics import Array, DType
-from quantizer._runtime.codegen.ir import F32, I8, I16, I32, I64, Index, Pointer, Value
+from quantizer._runtime.codegen.ir import F32, I8, I16, I32, I64, Index, Pointer, Value, Variable
 from quantizer._runtime.codegen.kernels.products import Pairs, Quads
 from quantizer._runtime.codegen.kernels.rescale import LANES
 from quantizer._runtime.codegen.processors import Processor
 from quantizer._runtime.schedule.arena import round_up
 
 SUM_TYPES = {I32: "<i4", I64: "<i8", F32: "<f4"}
+_STRAIGHT_STEPS, _LOOPED_STEPS = 9, 3  # Of Helium's inner loop: the most without a loop, and those in a turn.
 Sums = list[list[Value]]  # For each channel or vector of channels, one for each pixel.
 
 
@@ -72,7 +73,7 @@ class Tile:
         biases = [weights.take(kind, align=4) for _ in range(self.channels)]
         totals = [[emit.variable(bias) for _ in range(self.pixels)] for bias in biases]
         inputs, product = emit.cursor(patches), F32 if kind == F32 else I32
-        for _ in emit.unrolled(self.depth, 2):
+        for _ in emit.unrolled(self.depth, 2, inputs, weights):
             values = [(inputs.pointer + pixel * pitch).load().to(product) for pixel in range(self.pixels)]
             inputs.pointer += 1
             for row in totals:
@@ -95,7 +96,7 @@ class ThumbTile(Tile):
         emit, inputs = self.emit, self.emit.cursor(patches)
         totals = [emit.variable(weights.take(I32)) for _ in range(self.channels)]
         excess = emit.variable(emit.index(0))
-        for _ in emit.unrolled(self.depth, 8):
+        for _ in emit.unrolled(self.depth, 8, inputs, weights):
             value = inputs.take(patches.element).to(I32)
             excess.value = emit.pinned(excess.value + value)
             for total in totals:
@@ -111,7 +112,7 @@ class DspTile(Tile):
     def __init__(self, emit: RoutineBuilder, layer: Layer, pixels: int) -> None:
         super().__init__(emit, layer, pixels)
         self._is_wide = layer.element == I16
-        self.channels = 6 if self.pixels == 1 and layer.channels >= 6 else 2
+        self.channels = 4 if self.pixels == 1 and layer.channels > 2 else 2
         self.staged = I16 if self.pixels > 1 else None
 
     def _weights(self, channels: Array) -> Array:
@@ -129,7 +130,7 @@ class DspTile(Tile):
     def stage(self, staged: Pointer, pixel: Index, patch: Pointer, align: int) -> None:
         """The pixels take turns, so that one pointer walks through them all."""
         inputs, outputs = self.emit.cursor(patch), self.emit.cursor(staged.view(I32) + 2 * pixel)
-        for _ in self.emit.unrolled(self.depth // 4, 4):
+        for _ in self.emit.unrolled(self.depth // 4, 4, inputs, outputs):
             for pair in self._pairs(inputs, align):
                 outputs.put(pair)
             outputs.pointer += 2 * (self.pixels - 1)
@@ -143,7 +144,7 @@ class DspTile(Tile):
         emit, inputs = self.emit, self.emit.cursor(patches)
         biases = [weights.take(I32) for _ in range(self.channels)]
         totals = [[emit.variable(bias) for _ in range(self.pixels)] for bias in biases]
-        for _ in emit.unrolled(self.depth // 4, 4):
+        for _ in emit.unrolled(self.depth // 4, 8, inputs, weights):
             pairs = [] if self.staged else self._inputs(inputs, pitch)
             for first in range(0, self.channels, 2):
                 factors = self._factors(weights.take(I32), weights.take(I32))
@@ -188,6 +189,37 @@ class PairedTile(DspTile):
         return sums
 
 
+class TripleTile(PairedTile):
+    """Three pixels, in an order that needs thirteen registers and leaves one for counting."""
+
+    def stage(self, staged: Pointer, pixel: Index, patch: Pointer, align: int) -> None:
+        inputs, outputs = self.emit.cursor(patch), self.emit.cursor(staged.view(I32) + pixel)
+        for _ in self.emit.unrolled(self.depth // 4, 8, inputs, outputs):
+            for pair in self._pairs(inputs, align):
+                outputs.pointer.store(pair)
+                outputs.pointer += 3
+
+    def sums(self, patches: Pointer, pitch: int, weights: Cursor) -> Sums:
+        emit, inputs = self.emit, self.emit.cursor(patches)
+        firsts, boths = (
+            [emit.variable(bias) for _ in range(3)] for bias in [weights.take(I32), weights.take(I32)]
+        )
+        for _ in emit.unrolled(self.depth // 4, 8, inputs, weights):
+            words, widened = [weights.take(I32), weights.take(I32)], {}
+            for start in range(0, 6, 2):
+                for at, pair in enumerate([inputs.take(I32), inputs.take(I32)], start):
+                    half, pixel = divmod(at, 3)
+                    if pixel == 0:
+                        widened[half] = even_bytes(words[half])
+                    for total, factor in ((boths[pixel], words[half]), (firsts[pixel], widened[half])):
+                        total.value = emit.pinned(add_two_products(total.value, pair, factor))
+        seconds = [
+            (both.value - first.value).shift_right_exactly(8)
+            for first, both in zip(firsts, boths, strict=True)
+        ]
+        return [[total.value for total in firsts], seconds]
+
+
 class HeliumTile(Tile):
     """VMLADAVA sums into the even core registers, of which six are free. Two sweeps thus fill four lanes."""
 
@@ -204,36 +236,42 @@ class HeliumTile(Tile):
         )
 
     def sums(self, patches: Pointer, pitch: int, weights: Cursor) -> Sums:
-        emit, element, step = self.emit, self.layer.element, self.step
-        name = f"llvm.arm.mve.vmldava.v{step}{element}"
-        by_lane: dict[int, list[Value]] = {}
-
-        def add_step(inputs: Cursor, totals: Sums) -> Sums:
-            factors = [weights.take(I8, step).to(element) for _ in totals]
-            for pixel in range(self.pixels):
-                values = (inputs.pointer + pixel * pitch).load(step)
-                for row, factor in zip(totals, factors, strict=True):
-                    row[pixel] = emit.call(row[pixel], name, 0, 0, 0, row[pixel], values, factor)
-            inputs.pointer += step
-            return totals
-
+        emit = self.emit
+        vectors = [Value(patches.text, I32, 4, "poison")] * self.pixels
         for sweep in self._sweeps:
-            inputs = emit.cursor(patches)
-            first = add_step(inputs, [[emit.index(0)] * self.pixels for _ in sweep])
-            totals = [[emit.variable(value) for value in row] for row in first]
-            for _ in emit.unrolled(self.depth // step - 1, 3):
-                added = add_step(inputs, [[total.value for total in row] for row in totals])
-                for row, values in zip(totals, added, strict=True):
-                    for total, value in zip(row, values, strict=True):
-                        total.value = value
-            by_lane |= {lane: [total.value for total in row] for lane, row in zip(sweep, totals, strict=True)}
-        bias, vectors = weights.take(I32, 4), []
-        for pixel in range(self.pixels):
-            vector = bias.like(0)
-            for lane in range(4):
-                vector = vector.with_lane(lane, by_lane[lane][pixel])
-            vectors.append(vector + bias)
-        return [vectors]
+            for lane, totals in zip(sweep, self._sweep(patches, pitch, weights, len(sweep)), strict=True):
+                vectors = [
+                    vector.with_lane(lane, total.value) for vector, total in zip(vectors, totals, strict=True)
+                ]
+            vectors = [emit.pinned(vector) for vector in vectors]
+        bias = weights.take(I32, 4)
+        return [[vector + bias for vector in vectors]]
+
+    def _sweep(self, patches: Pointer, pitch: int, weights: Cursor, channels: int) -> list[list[Variable]]:
+        emit, element, step = self.emit, self.layer.element, self.step
+        name, size = f"llvm.arm.mve.vmldava.v{step}{element}", 16 // step
+        totals = [[emit.variable(emit.index(0)) for _ in range(self.pixels)] for _ in range(channels)]
+        inputs = [emit.cursor(patches + pixel * pitch) for pixel in range(self.pixels)]
+
+        def add_step() -> None:
+            factors = [weights.take(I8, step, align=4).to(element) for _ in totals]
+            for pixel, cursor in enumerate(inputs):
+                values = cursor.take(element, step, align=max(alignment(pitch * size), size))
+                for row, factor in zip(totals, factors, strict=True):
+                    total = row[pixel].value
+                    row[pixel].value = emit.call(total, name, 0, 0, 0, total, values, factor)
+
+        # A barrier would cost a loop its loop instructions, so only the steps outside it get one.
+        steps = self.depth // step
+        turns = 0 if steps <= _STRAIGHT_STEPS else (steps - 1) // _LOOPED_STEPS
+        for _ in range(steps - turns * _LOOPED_STEPS):
+            add_step()
+            for total in (total for row in totals for total in row):
+                total.value = emit.pinned(total.value)
+        for _ in emit.repeat(turns, weights, *inputs):
+            for _ in range(_LOOPED_STEPS):
+                add_step()
+        return totals
 
 
 class VectorTile(Tile):
@@ -272,6 +310,8 @@ def tile_for(emit: RoutineBuilder, layer: Layer, pixels: int) -> Tile:
     if layer.sums != I32:
         return Tile(emit, layer, pixels)
     if emit.isa.unit is Unit.DSP:
+        if layer.element == I8 and PairedTile.suits(layer) and pixels >= 3:
+            return TripleTile(emit, layer, pixels)
         return (PairedTile if layer.element == I8 and PairedTile.suits(layer) else DspTile)(
             emit, layer, pixels
         )

@@ -15,7 +15,7 @@ from quantizer._ops.integer import centred, follows_micro, to_codes
 from quantizer._ops.recurrent import operands as at
 
 _Q15 = QParams.of(DType.INT16, 2.0**-15)
-_GATE_EXPONENT = -12
+GATE_EXPONENT = -12
 _Function = Callable[[Array], Array]
 
 
@@ -44,7 +44,7 @@ def _tanh(is_micro: bool, exponent: int) -> _Function:
     """Of integers whose scale is 2**exponent."""
 
     def by_table(x: Array) -> Array:
-        left, right = max(exponent - _GATE_EXPONENT, 0), max(_GATE_EXPONENT - exponent, 0)
+        left, right = max(exponent - GATE_EXPONENT, 0), max(GATE_EXPONENT - exponent, 0)
         return tables.table_tanh(((3 * x << left) + (1 << right >> 1)) >> right)
 
     function: _Function = by_table if is_micro else partial(sigmoids.tanh, integer_bits=15 + exponent)
@@ -139,7 +139,7 @@ class _Gates:
         return self._norms[gate](own) if self._norms else own
 
 
-def _limit(node: Node, option: str, params: QParams) -> int | None:
+def clip_limit(node: Node, option: str, params: QParams) -> int | None:
     steps = np.float32(node.options.get(option, 0)) / np.float32(params.scale)
     return int(min(float(steps), params.dtype.limits[1])) if steps >= 1 else None
 
@@ -154,7 +154,7 @@ def _output_stage(node: Node) -> _Function:
         rescale = _rescaler(np.float32(factor / hidden.scale))
     if not node.optional_input(at.PROJECTION):
         return lambda products: to_codes(rescale(products), hidden)
-    bias, limit = node.optional_input(at.PROJECTION_BIAS), _limit(node, "proj_clip", node.output.params)
+    bias, limit = node.optional_input(at.PROJECTION_BIAS), clip_limit(node, "proj_clip", node.output.params)
     project = _product(node, hidden, {at.PROJECTION: state.scale}, bias.value if bias else 0)
     bounds = (-limit, limit) if limit else None
     return lambda products: to_codes(project(to_codes(rescale(products), hidden)), state, bounds)
@@ -165,9 +165,9 @@ def lstm(node: Node) -> Compute:
     is_micro, cell_params = _is_micro(node), node.input(at.CELL_STATE).params
     if node.output.dtype is DType.INT16 and not is_micro:
         raise UnsupportedError("no runtime has this form of LSTM in int16")
-    exponent, limit = round(math.log2(cell_params.scale)), _limit(node, "cell_clip", cell_params)
+    exponent, limit = round(math.log2(cell_params.scale)), clip_limit(node, "cell_clip", cell_params)
     gates, to_output, logistic = _Gates(node), _output_stage(node), _logistic(is_micro)
-    gate_tanh, cell_tanh = _tanh(is_micro, _GATE_EXPONENT), _tanh(is_micro, exponent)
+    gate_tanh, cell_tanh = _tanh(is_micro, GATE_EXPONENT), _tanh(is_micro, exponent)
     from_kept, from_taken = (
         _rescaler(2.0**-shift) if is_micro else partial(rounding_shift_right, bits=shift)
         for shift in (15, 30 + exponent)

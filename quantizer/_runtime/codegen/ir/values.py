@@ -290,6 +290,14 @@ class Pointer:
     def view(self, element: str) -> Pointer:
         return Pointer(self.text, element, self.name)
 
+    def at_most(self, limit: Pointer) -> Pointer:
+        is_below = self.text.assign(f"icmp ult ptr {self.name}, {limit.name}")
+        return Pointer(
+            self.text,
+            self.element,
+            self.text.assign(f"select i1 {is_below}, ptr {self.name}, ptr {limit.name}"),
+        )
+
     def _alignment(self, promised: int | None) -> int:
         return promised or (max(BITS[self.element] // 8, 1) if self.text.is_aligned else 1)
 

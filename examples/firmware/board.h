@@ -1,0 +1,1 @@
+void board_write(const char *text);
