@@ -2,14 +2,13 @@ import struct
 import sys
 import wave
 
-import flatbuffers
 import numpy as np
 import pytest
 import soundfile
-from ai_edge_litert import schema_py_generated as fb
 
 from quantizer import DataError, OptionError
 from tests.support.feeding import fed, model_taking
+from tests.support.metadata import with_rate
 
 STEPS = np.array([-128, -64, 0, 1, 32, 127])
 SOUND = np.float32(STEPS / 128)
@@ -63,28 +62,6 @@ def tone(rate, seconds=1):
 def recorded(path, rate, seconds=1, extra=0):
     soundfile.write(path, tone(rate, seconds) + extra, rate)
     return path
-
-
-def with_rate(net, rate):
-    builder = flatbuffers.Builder()
-
-    def table(*fields):
-        builder.StartObject(4)
-        for add, slot, value in fields:
-            add(slot, value, 0)
-        return builder.EndObject()
-
-    def listed(offset):
-        builder.StartVector(4, 1, 4)
-        builder.PrependUOffsetTRelative(offset)
-        return builder.EndVector()
-
-    child = builder.PrependUOffsetTRelativeSlot
-    audio = table((builder.PrependUint32Slot, 0, rate), (builder.PrependUint32Slot, 1, 1))
-    tensor = table((child, 3, table((builder.PrependUint8Slot, 0, 4), (child, 1, audio))))
-    builder.Finish(table((child, 3, listed(table((child, 2, listed(tensor)))))), b"M001")
-    net.model.metadata = [fb.MetadataT("TFLITE_METADATA", net.buffer(bytes(builder.Output())))]
-    return net
 
 
 def assert_is_the_tone(sound):

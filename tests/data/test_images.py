@@ -1,11 +1,10 @@
-import flatbuffers
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as fb
 from PIL import Image
 
 from quantizer import DataError, OptionError
 from tests.support.feeding import fed, model_taking
+from tests.support.metadata import with_normalization
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 
@@ -14,28 +13,6 @@ PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 def photo(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "photo.PNG")
     return tmp_path
-
-
-def with_normalization(net, mean, std):
-    builder = flatbuffers.Builder()
-
-    def table(slots):
-        builder.StartObject(max(slots) + 1)
-        for slot, value in slots.items():
-            add = builder.PrependUint8Slot if value == 1 else builder.PrependUOffsetTRelativeSlot
-            add(slot, value, 0)
-        return builder.EndObject()
-
-    def listed(offset):
-        builder.StartVector(4, 1, 4)
-        builder.PrependUOffsetTRelative(offset)
-        return builder.EndVector()
-
-    options = table(dict(enumerate(builder.CreateNumpyVector(np.float32(values)) for values in (mean, std))))
-    tensor = table({4: listed(table({0: 1, 1: options}))})
-    builder.Finish(table({3: listed(table({2: listed(tensor)}))}), b"M001")
-    net.model.metadata = [fb.MetadataT("TFLITE_METADATA", net.buffer(bytes(builder.Output())))]
-    return net
 
 
 def test_images_are_resized_and_go_to_the_unit_interval(photo):

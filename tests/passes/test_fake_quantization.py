@@ -122,3 +122,28 @@ def test_a_trained_range_behind_an_average_does_not_clip_what_is_averaged():
     rounded = net.op("QUANTIZE", means, dtype="int8", q=(1 / 160, 0))
     model = net.build(net.op("DEQUANTIZE", rounded, dtype="float32"))
     assert worst_sqnr(model, quantize_fast(model, net.samples(40)).to_bytes(), net.samples()) > 18
+
+
+@pytest.mark.parametrize("style", ["fake", "int8", "uint8"])
+def test_a_model_that_holds_all_its_ranges_needs_no_data(style):
+    model, samples = trained_net(style)
+    without, with_data = (quantize_fast(model, data, target="micro").to_bytes() for data in (None, samples))
+    assert Parsed(without).names == LAYERS
+    np.testing.assert_array_equal(*(outputs_of(each, samples)[0] for each in (without, with_data)))
+
+
+def test_ranges_reach_through_what_only_moves_or_bounds_values():
+    net = Net()
+    x = net.op("RELU", net.op("ADD", fake(net, net.input(1, 4, 4, 8), -4, 4), -0.5))
+    x = net.op("MEAN", net.op("TRANSPOSE", fake(net, x, 0, 4), [0, 3, 1, 2]), [1], keepDims=False)
+    model = net.build(net.op("LOGISTIC", x))
+    content = quantizer.quantize(model).to_bytes()
+    assert Parsed(content).reading("float32") == []
+    assert worst_sqnr(model, content, net.samples()) > 40
+
+
+def test_the_first_tensor_without_a_range_is_named():
+    net = Net()
+    x = net.op("FULLY_CONNECTED", fake(net, net.input(1, 8), -4, 4), net.random(8, 8), None, name="hidden")
+    with pytest.raises(quantizer.DataError, match=r"no range for tensor 'hidden'.*--calib"):
+        quantizer.quantize(net.build(fake(net, net.dense(x, 4), -9, 9)))
