@@ -79,7 +79,10 @@ def choose_settings(
     else:
         default, fallback = DType.FLOAT32, "float"
     ends = [IO_TYPES[name] if name else default for name in asked]
-    return Settings(FALLBACKS[fallback], granularity, ends[0], ends[1], chosen, profile, block_size or 0)
+    open_sides = tuple(side for side, name in zip(("input", "output"), asked, strict=True) if not name)
+    return Settings(
+        FALLBACKS[fallback], granularity, ends[0], ends[1], chosen, profile, block_size or 0, open_sides
+    )
 
 
 def _check_weights(scheme: Scheme, target: Target, granularity: str | None, block_size: int | None) -> None:

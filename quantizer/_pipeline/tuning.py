@@ -11,6 +11,7 @@ from quantizer._algorithms.catalog import ALGORITHMS
 from quantizer._algorithms.column_scaling import scale_columns
 from quantizer._algorithms.context import Context
 from quantizer._algorithms.layerwise import Fit
+from quantizer._algorithms.mse_clipping import MSE_CLIPPING
 from quantizer._algorithms.range_headroom import RANGE_HEADROOM, add_headroom
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
@@ -23,6 +24,8 @@ from quantizer._tuning.effects import measure_effects
 from quantizer._tuning.holdout import FEWEST_FITTED, FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, RangesSet
 from quantizer._tuning.precision_ranking import Types, rank_precisions
 from quantizer._tuning.prices import FREE, Budget, Market
+from quantizer._tuning.recurrence import fit_recurrence
+from quantizer._tuning.recurrent_parts import find_recurrence
 from quantizer._tuning.scorer import HoldoutScorer
 from quantizer._tuning.search import Outcome, search, with_types
 from quantizer._tuning.trading import trade
@@ -84,6 +87,7 @@ class Tuner:
         """Without a gauge, the default goal holds. With `is_replayable`, a recipe gives the same file."""
         if not self._parts.samples:
             return Tuning(build(self._start))
+        self._start = self._with_fitted_cells(self._start)
         tuning = self._run(gauge, is_replayable)
         if tuning.raised and not self._market.budget.holds(tuning.file):
             # The search has only made up for cuts that were in vain.
@@ -112,6 +116,14 @@ class Tuner:
             found = found if file is first else self._check(file.runner())
         raised = _moved(attempt.types, self._start)
         return Tuning(file, found, self._unseen(attempt, file), attempt.tuned.trials, raised, self._warnings)
+
+    def _with_fitted_cells(self, start: Candidate) -> Candidate:
+        if self._obstacle or not start.plan.settings.scheme.needs_data:
+            return start
+        if not (recurrence := find_recurrence(start.model)):
+            return start
+        scorer = HoldoutScorer(start.model, self._parts)
+        return fit_recurrence(start, recurrence, scorer, may_clip=MSE_CLIPPING in self._methods)
 
     def _attempt(self, start: Candidate) -> Attempt:
         if not self.uses_methods:
