@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from quantizer._data.delimited import Line, is_missing, is_number, numbers, read_cells
+from quantizer._data.photos import MASK_FOLDERS, TARGET_FOLDERS
 from quantizer._errors import DataError
 
 LABEL_COLUMNS = ("label", "labels", "class", "target", "category", "y")
@@ -31,6 +32,8 @@ def file_labels(folder: Path, files: Sequence[Path], class_names: Sequence[str])
         names, classes = _read_table(table, folder, files)
     else:
         classes = {p.name for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__"))}
+        if "images" in map(str.lower, classes):  # Its labels are boxes or masks.
+            classes = {name for name in classes if name.lower() not in (*MASK_FOLDERS, *TARGET_FOLDERS)}
         if len(classes) < 2 or any(path.parent == folder for path in files):
             return {}
         names = {path: path.relative_to(folder).parts[0] for path in files}

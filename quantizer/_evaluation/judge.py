@@ -9,6 +9,7 @@ import numpy as np
 
 from quantizer._data import Sample
 from quantizer._data.sequences import are_sequences, state_outputs
+from quantizer._evaluation.detection.detectors import Detector
 from quantizer._evaluation.detection.tally import BoxTally, box_loss
 from quantizer._evaluation.errors import comparable, decibels
 from quantizer._evaluation.heads import Head, heads_of
@@ -133,13 +134,9 @@ class Judge:
 
     def judgements(self) -> list[Judgement]:
         boxes = self._boxes.figures() if self._boxes else None
-        read, alone = (
-            (self._boxes.detector.reads, self._boxes.detector.positions) if self._boxes else ((), ())
-        )
+        detector = self._boxes.detector if self._boxes else None
         return [
-            tally.judgement(
-                key, boxes if tally.head.position in read else None, tally.head.position not in alone
-            )
+            tally.judgement(key, *_with_boxes(tally.head, detector, boxes))
             for key, tallies in self._tallies.items()
             for tally in tallies
             if tally.samples and (key, tally.head.position) not in self._states
@@ -149,6 +146,17 @@ class Judge:
     def worst_samples(self) -> list[tuple[float, Sample]]:
         """Each with the SQNR of its worst head."""
         return [(-score, sample) for score, _, sample in sorted(self._worst, reverse=True)]
+
+
+def _with_boxes(
+    head: Head, detector: Detector | None, boxes: BoxFigures | None
+) -> tuple[BoxFigures | None, bool]:
+    """The boxes, if they come from this head, and whether it holds more than them."""
+    if detector is None:
+        return None, True
+    if head.in_front_of:  # The detector reads what is selected from it.
+        return boxes, not set(detector.reads) <= set(detector.positions)
+    return boxes if head.position in detector.reads else None, head.position not in detector.positions
 
 
 def judge(

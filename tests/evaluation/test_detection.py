@@ -22,6 +22,7 @@ HEADS = [
     ("yolov5", lambda: detectors.yolox(is_decoded=True)),
     ("yolox", detectors.yolox),
     ("yolov10", detectors.yolov10),
+    ("yolo-nas", detectors.yolo_nas),
     ("ssd", detectors.raw_ssd),
 ]
 
@@ -101,11 +102,12 @@ def test_other_models_are_no_detectors(head):
     assert recognize(read_model(net.build(*head(net, net.input(1, 16, 16, 3))))) is None
 
 
-def test_the_judge_scores_a_detector_by_its_boxes():
-    report = quantizer.quantize(detectors.yolox(), scenes(32)[0], effort="fast").report
-    (output,) = report.outputs
-    assert output.boxes.head == "yolox" and output.boxes.map50 > 95 and output.boxes.sqnr_db > 20
-    assert "read as yolox" in str(report)
+@pytest.mark.parametrize("head", ["yolox", "yolov10"])
+def test_the_judge_scores_a_detector_by_its_boxes(head):
+    report = quantizer.quantize(getattr(detectors, head)(), scenes(32)[0], effort="fast").report
+    (boxes,) = {output.boxes for output in report.outputs}
+    assert boxes.head == head and boxes.map50 > 95 and boxes.sqnr_db > 20
+    assert f"read as {head}" in str(report)
 
 
 def test_scores_that_share_an_int8_output_with_pixels_ruin_the_boxes():

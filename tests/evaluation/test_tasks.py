@@ -80,6 +80,8 @@ def test_an_image_gets_its_psnr_against_float_and_against_targets(tmp_path):
     result = compared(pair(lambda net, x: x, -0.02), tmp_path, mean=127.5, std=127.5)
     assert result.float_model.psnr == pytest.approx(20 * np.log10(255 / 5), abs=0.02)
     assert result.models[0].against_float["psnr"].value == pytest.approx(20 * np.log10(2 / 0.02), abs=0.02)
+    classifier = pair(lambda net, x: net.op("MEAN", x, [1, 2], keepDims=False), 0)
+    assert compared(classifier, tmp_path, std=255).float_model.top1 is None  # The two folders are no classes.
     assert compared(pair(lambda net, x: x, 0.01), IMAGES).models[0].drop is None
 
 

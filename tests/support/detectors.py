@@ -127,6 +127,14 @@ def yolox(is_decoded=False):
     )
 
 
+def yolo_nas():
+    """Corners in pixels, and scores in an output of their own."""
+    b, cells = _Builder(), _cells()
+    offsets = b.rows([b.constant(s, [0, 0, 1, 1]) for s in STRIDES], 4)
+    corners = b.net.op("MUL", b.net.op("ADD", offsets, np.tile(cells[:, :2], 2)), cells[:, 2:])
+    return b.net.build(b.sigmoid(b.rows([b.classes(s) for s in STRIDES], CLASSES)), corners)
+
+
 def yolov10():
     """[1, 20, 6]: corners, score and class of the best anchors."""
     b = _Builder()

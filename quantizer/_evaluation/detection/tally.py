@@ -51,9 +51,8 @@ class BoxTally:
 
 def box_loss(figures: BoxFigures) -> Loss:
     text = f"has an mAP50 of only {figures.map50:.0f} on the float model's boxes, at {figures.sqnr_db:.0f} dB"
-    allowance = decibels(
-        1 + 2 * _FEWEST_BOXES / figures.float_boxes, 1
-    )  # A few boxes must be worse to count.
+    # A few boxes must be worse to count.
+    allowance = decibels(1 + 2 * _FEWEST_BOXES / figures.float_boxes, 1)
     return Loss(
         figures.sqnr_db + allowance - _REPAIRED_DB,
         text,
