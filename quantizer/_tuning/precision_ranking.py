@@ -60,6 +60,18 @@ def rank_precisions(model: Model, plan: Plan, effects: Effects) -> list[Types]:
     return [{node: str(dtype) for node, dtype in rung.items()} for rung in rungs]
 
 
+def _types_worth_having(node: Node, plan: Plan) -> list[DType]:
+    """XNNPACK has no int16 kernels, and LiteRT's take over ten times as long as float.
+
+    A dense layer loses less, since its time goes into reading weights, and int16 keeps those small.
+    """
+    types = precisions_for(node, plan)
+    is_slow = plan.settings.target.uses_xnnpack and DType.FLOAT32 in types and types[0].bits == 8
+    is_slow &= node.op != "FULLY_CONNECTED" and not any(tensor.is_variable for tensor in node.present_inputs)
+    is_useless = is_slow or has_trait(node, Trait.NO_BETTER_IN_INT16)
+    return [dtype for dtype in types if not (is_useless and dtype is DType.INT16)]
+
+
 def _neighbours(node: Node) -> Iterator[Node]:
     yield from (tensor.producer for tensor in node.present_inputs if tensor.producer)
     yield from (reader for tensor in node.outputs for reader in tensor.consumers)
@@ -69,11 +81,7 @@ class _Climb:
     def __init__(self, model: Model, plan: Plan, effects: Effects) -> None:
         self._plan, self._effects = plan, effects
         self.options = {
-            node: [
-                dtype
-                for dtype in precisions_for(node, plan)
-                if dtype is not DType.INT16 or not has_trait(node, Trait.NO_BETTER_IN_INT16)
-            ]
+            node: _types_worth_having(node, plan)
             for node in model.nodes()
             if node in plan.types and computes_in_float(node) and not plan.is_pinned(node)
         }
