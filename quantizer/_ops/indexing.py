@@ -215,7 +215,13 @@ OPERATORS = [
         matrix_axes=lambda node: {1: 0},
     ),
     Operator(
-        "SPLIT", Constraint.TIED, Versions(2, 4, runtimes={4: "2.3.0"}), _split, data=(1,), traits=_CUTS
+        "SPLIT",
+        Constraint.TIED,
+        Versions(2, 4, runtimes={4: "2.3.0"}),
+        _split,
+        data=(1,),
+        options_table="SplitOptions",
+        traits=_CUTS,
     ),
     Operator(
         "SPLIT_V",
@@ -225,7 +231,12 @@ OPERATORS = [
         traits=_CUTS,
     ),
     Operator(
-        "UNPACK", Constraint.TIED, Versions(2, 4, uint8=2, runtimes={4: "2.3.0"}), _unpack, traits=_CUTS
+        "UNPACK",
+        Constraint.TIED,
+        Versions(2, 4, uint8=2, runtimes={4: "2.3.0"}),
+        _unpack,
+        options_table="UnpackOptions",
+        traits=_CUTS,
     ),
     Operator(
         "TOPK_V2",

@@ -104,7 +104,14 @@ OPERATORS = [
         gradient=_concatenation_gradient,
         traits=Trait.HOMOGENEOUS,
     ),
-    _join("PACK", _STACK_VERSIONS, None, kernel=_along_axis(np.stack), traits=Trait.HOMOGENEOUS),
+    _join(
+        "PACK",
+        _STACK_VERSIONS,
+        None,
+        kernel=_along_axis(np.stack),
+        options_table="PackOptions",
+        traits=Trait.HOMOGENEOUS,
+    ),
     _join("PADV2", PAD_VERSIONS, (0, 2), kernel=pad_kernel),
     _join("ONE_HOT", Versions(), (2, 3), kernel=_one_hot),
     _join(

@@ -56,7 +56,14 @@ class Ends:
             for use in t.uses
             if not has_trait(use.node, Trait.READS_SHAPE)
         )
-        return set(filter(None, [*readers, *map(self._written_as, departures)]))
+        found = set(filter(None, [*readers, *map(self._written_as, departures)]))
+        return found or (self._converted_types(passage) if node.op in ACCESSES else set())
+
+    def _converted_types(self, variable: Passage) -> set[DType]:
+        """In a partly quantized model, a float variable may stand between conversions."""
+        writers = [tensor.producer for tensor in variable.departures if tensor.producer]
+        held = {node.input(0).dtype for node in writers if node.op == "DEQUANTIZE"}
+        return held & {self._plan.settings.scheme.activations, DType.INT8}
 
     def _read_as(self, use: Use) -> DType | None:
         return self._types.get(use) or self._plan.types.get(use.node)

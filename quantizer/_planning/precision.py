@@ -7,7 +7,7 @@ from quantizer._graph.interface import entry_graphs
 from quantizer._notices import Notice
 from quantizer._numerics import DType
 from quantizer._ops import Trait, definition_of, has_trait
-from quantizer._ops.control import ACCESSES, CALLS, call_passages, variable_passages
+from quantizer._ops.control import ACCESSES, CALLS, Passage, call_passages, variable_passages
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._ops.reductions import reduced_count
 from quantizer._passes.sensitivity import find_sensitive, misfit_of_fixed_range
@@ -69,16 +69,24 @@ def choose_precision(model: Model, plan: Plan) -> None:
         return
 
     ends = Ends(plan)
-    for passage in variable_passages(model):
+    variables = variable_passages(model)
+    for passage in filter(lambda each: not _meets_call(each), variables):
         ends.decide(passage)
     for node in (node for graph in callees_first(model) for node in graph.nodes):
         for passage in call_passages(node):
             ends.decide(passage)
+    for passage in filter(_meets_call, variables):
+        ends.decide(passage)
     for node in nodes:
         if has_trait(node, Trait.READS_SHAPE) and node in plan.types and node not in requests:
             ends.follow_input(node)
     if plan.settings.scheme.needs_data:
         _settle_reasons(model, plan)
+
+
+def _meets_call(variable: Passage) -> bool:
+    """A stateful Keras layer keeps what its loop gives. The variable then follows the loop."""
+    return any(tensor.producer and tensor.producer.op in CALLS for tensor in variable.departures)
 
 
 def _type_for_stack(node: Node, plan: Plan) -> DType | None:

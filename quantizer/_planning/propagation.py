@@ -17,7 +17,7 @@ from quantizer._graph import Graph, Model, Node, Tensor, Use
 from quantizer._numerics import DType, QParams, Range
 from quantizer._numerics.qparams import FILL_MAGNITUDE
 from quantizer._ops import Constraint, Trait, definition_of
-from quantizer._ops.control import ACCESSES, Passage
+from quantizer._ops.control import ACCESSES, CALLS, Passage
 from quantizer._passes.paths import between, moves_values
 from quantizer._planning.plan import Choice, Plan, dequantized_from, float_outputs, quantized_to
 from quantizer._planning.support import fixed_params, terms_of
@@ -35,6 +35,7 @@ class _Tie:
     preferred: QParams | None = None
     forced: QParams | None = None
     is_pinned: bool = False  # A recipe is what forces it.
+    feeder: Tensor | None = None  # All its values are this one's, whose parameters it cannot change.
     members: list[Tensor] = field(default_factory=list)
     reads: list[Use] = field(default_factory=list)
     returns: list[tuple[Graph, int]] = field(default_factory=list)
@@ -49,7 +50,7 @@ def propagate_backward(model: Model, plan: Plan) -> bool:
         for node in reversed(graph.nodes):
             if node in plan.types and terms_of(node, plan).constraint is Constraint.TIED:
                 walk.visit(node)
-    for tie in walk.ties:
+    for tie in sorted(walk.ties, key=lambda tie: tie.feeder is not None):
         _settle(tie, plan)
     return before != (plan.stored, plan.reads, plan.returns)
 
@@ -158,6 +159,11 @@ class _BackwardWalk:
         span = self._plan.range_of(departures[0])
         for tensor in (*departures, *passage.arrivals):
             span = span.union(self._plan.range_of(tensor))
+        if loop := self._call_that_fills(passage, dtype):
+            loop.span = loop.span.union(span)
+            loop.members += passage.arrivals
+            loop.reads += passage.reads
+            return
         tie = _Tie(dtype, f"shared by all ends of {passage.nodes[0]}", span)
         tie.members, tie.reads, tie.returns = (
             list(passage.arrivals),
@@ -177,6 +183,29 @@ class _BackwardWalk:
                 tie.members.append(tensor)
         for tensor in departures:
             self._claim(tensor, tie)
+        if passage.nodes[0].op in ACCESSES:
+            tie.feeder = self._only_feeder(passage, [n for n in shifts if n in self._plan.types], dtype)
+
+    def _only_feeder(self, variable: Passage, shifts: list[Node], dtype: DType) -> Tensor | None:
+        """What a variable is filled from, if that has other readers or dictated parameters."""
+        inside = {*variable.arrivals, *(tensor for node in shifts for tensor in node.outputs)}
+        given = [*variable.departures, *(tensor for node in shifts for tensor in _sources(node))]
+        feeders = {
+            t for t in given if t not in inside and self._plan.range_of(t).width
+        }  # Zeros fit anywhere.
+        if len(feeders) != 1:
+            return None
+        (feeder,) = feeders
+        return None if self._yields(feeder, dtype) else feeder
+
+    def _call_that_fills(self, variable: Passage, dtype: DType) -> _Tie | None:
+        """The tie of a call's result that is assigned as it is."""
+        if variable.nodes[0].op not in ACCESSES:
+            return None
+        results = {t for t in variable.departures if t.producer and t.producer.op in CALLS}
+        return next(
+            (tie for tie in self.ties if tie.dtype is dtype and results.intersection(tie.members)), None
+        )
 
     def visit(self, node: Node) -> None:
         definition = terms_of(node, self._plan)
@@ -231,6 +260,13 @@ class _BackwardWalk:
             tie.members.append(tensor)
 
 
+def _origin(tensor: Tensor, plan: Plan) -> Tensor:
+    """The tensor whose parameters forward propagation will hand on to this one."""
+    while (node := tensor.producer) in plan.types and node and tensor not in plan.stored:
+        tensor = _sources(node)[0]
+    return tensor
+
+
 def _settle(tie: _Tie, plan: Plan) -> None:
     floor = max((plan.min_scales.get(tensor, 0.0) for tensor in tie.members), default=0.0)
     symmetric = tie.symmetric or not plan.symmetric.isdisjoint(tie.members)
@@ -241,6 +277,8 @@ def _settle(tie: _Tie, plan: Plan) -> None:
         params = preferred if low <= tie.span.low and tie.span.high <= high + preferred.scale else params
     # A recipe's pin that is too fine is reported. The model's own parameters give way.
     forced = tie.forced if tie.forced and (tie.is_pinned or tie.forced.scale >= floor) else None
+    if tie.feeder and not floor:
+        params = plan.offered(_origin(tie.feeder, plan), tie.dtype).params
     choice = Choice(forced or params, tie.reason)
     plan.stored.update(dict.fromkeys(tie.members, choice))
     plan.reads.update(dict.fromkeys(tie.reads, choice))

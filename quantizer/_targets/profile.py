@@ -229,6 +229,8 @@ class Costs(_Table):
     """Bytes a cycle from where weights are kept."""
     weight_latency: Cycles = 0
     """Cycles until a read from there is answered."""
+    lstm_waits: Cycles = 12
+    """How often each step of a fused LSTM waits that long: for its eight matrices, and for its state."""
     border_latency: Cycles = 0
     """Cycles to fetch each cell of a PAD's border from there. With 0, borders are not fetched."""
     row_cycles: Cycles = 0

@@ -49,7 +49,7 @@ def compile_with_vela(content, target="ethos-u55", flags=()):
         operators = Parsed((folder / "m_vela.tflite").read_bytes()).operators
         (summary,) = _rows(folder, "*summary*.csv")
         return Compiled(
-            {operator.output.name for operator in operators if not _is_offloaded(operator)},
+            {op.output.name if op.outputs else op.name for op in operators if not _is_offloaded(op)},
             float(summary["cycles_total"]),
             1024 * float(summary["sram_memory_used"]),
             _rows(folder, "*per-layer.csv"),

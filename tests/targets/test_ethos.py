@@ -14,6 +14,7 @@ from tests.support.judges import SHARED, needs_shared
 from tests.support.mobile_nets import mobile_net
 from tests.support.net import SAME, VALID, Net
 from tests.support.planning import best_result
+from tests.support.recurrent import bidirectional
 from tests.support.single import Single, outputs_of
 from tests.support.vela import compile_with_vela
 
@@ -90,3 +91,13 @@ def test_a_zero_point_beyond_every_type_is_a_broken_rule():
     weights = single.net.const(np.ones((8, 16)), "int8", q=(0.01, 2**40))
     content = single.build(single.op("FULLY_CONNECTED", single.x(1, 16), weights, None, shape=(1, 8)))
     assert violation_of(load_target("ethos-u55"), *read_model(content).nodes()).rule == "operands"
+
+
+@pytest.mark.parametrize("target", ["ethos-u55", "ethos-u85"])
+def test_a_bidirectional_lstm_runs_whole_on_the_npu_in_about_velas_time(target):
+    net = Net()
+    (both,) = bidirectional(net, "LSTM", net.input(1, 6, 20), units=40, mergeOutputs=True)
+    content = best_result(net.build(both), net.samples(8), target=target, effort="fast").to_bytes()
+    ours, judged = simulate(ModelFile(content), target), compile_with_vela(content, target)
+    assert not judged.on_cpu and not ours.fallbacks
+    assert ours.cycles == pytest.approx(judged.cycles, rel=0.3)

@@ -1,7 +1,5 @@
 """Builds the plain operators of an unrolled cell, and keeps its state."""
 
-from typing import Any
-
 import numpy as np
 
 from quantizer._graph import Graph, Node, Tensor
@@ -79,7 +77,7 @@ class StepBuilder(RewriteBuilder):
     def parts(self, source: Tensor, count: int) -> list[Tensor]:
         """Equal runs of its columns."""
         shape = source.shape[0], source.shape[1] // count
-        return self._several("SPLIT", (self.integers(1), source), shape, count, num_splits=count)
+        return self.add_several("SPLIT", self.integers(1), source, like=shape, count=count, num_splits=count)
 
     def dense_by_step(self, weights: Tensor, bias: Tensor | None) -> list[Tensor]:
         """The input's share of each step. It does not wait for the state, so one operator computes all."""
@@ -91,7 +89,9 @@ class StepBuilder(RewriteBuilder):
         if steps == 1:
             return [rows]
         stacked = self.reshaped(rows, (*source.shape[:2], rows.shape[1]))
-        return self._several("UNPACK", (stacked,), (batch, rows.shape[1]), steps, num=steps, axis=axis)
+        return self.add_several(
+            "UNPACK", stacked, like=(batch, rows.shape[1]), count=steps, num=steps, axis=axis
+        )
 
     def end_with_steps(self, outputs: list[Tensor]) -> None:
         if len(outputs) == 1:
@@ -99,16 +99,6 @@ class StepBuilder(RewriteBuilder):
             self.end("RESHAPE", outputs[0], self.integers(shape))
         else:
             self.end("PACK", *outputs, values_count=len(outputs), axis=at.time_axis(self.node))
-            self.nodes[-1].extras["options_table"] = "PackOptions"
-
-    def _several(
-        self, op: str, inputs: tuple[Tensor, ...], shape: Shape, count: int, **options: Any
-    ) -> list[Tensor]:
-        results = [Tensor(self._name(op.lower()), DType.FLOAT32, shape) for _ in range(count)]
-        self.nodes.append(
-            Node(op, inputs, tuple(results), options, extras={"options_table": f"{op.title()}Options"})
-        )
-        return results
 
 
 def _handle(name: str) -> Node:

@@ -44,6 +44,13 @@ class RewriteBuilder:
         self.write(result, op, *inputs, **options)
         return result
 
+    def add_several(self, op: str, *inputs: Tensor, like: Shape, count: int, **options: Any) -> list[Tensor]:
+        """An operator with that many results of one static shape."""
+        results = [Tensor(self._name(op.lower()), DType.FLOAT32, like) for _ in range(count)]
+        self.write(results[0], op, *inputs, **options)
+        self.nodes[-1].outputs = tuple(results)
+        return results
+
     def end(self, op: str, *inputs: Tensor | None, **options: Any) -> None:
         """The operator that gives the replaced one's result."""
         self.write(self.node.output, op, *inputs, **options)

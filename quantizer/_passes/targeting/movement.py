@@ -8,6 +8,7 @@ from quantizer._passes.targeting.builder import Rewrite, RewriteBuilder, require
 from quantizer._targets import operands as of
 
 _MOST_COPIES = 16  # That one CONCATENATION may stand in for.
+_MOST_REVERSED = 256
 
 
 def _with_size(dimensions: Shape, axis: int, size: int) -> Shape:
@@ -67,6 +68,19 @@ def _unpack(builder: RewriteBuilder, node: Node) -> None:
         builder.end_reshaped(_cut(builder, node.input(0), axis, start, 1, None), part)
 
 
+def _reverse(builder: RewriteBuilder, node: Node) -> None:
+    """REVERSE_V2(x)    =>    PACK(the parts of UNPACK(x), from the last)
+
+    This keeps a bidirectional LSTM on an accelerator. A CONCATENATION in tflite-micro takes ten parts.
+    """
+    dimensions, axes = builder.dimensions(node.input(0), 0), of.integers_at(node, 1) or []
+    require(len(axes) == 1 and len(dimensions) > 1 and 1 < dimensions[axes[0]] <= _MOST_REVERSED)
+    axis = axes[0] % len(dimensions)
+    count, shape = dimensions[axis], (*dimensions[:axis], *dimensions[axis + 1 :])
+    parts = builder.add_several("UNPACK", node.input(0), like=shape, count=count, num=count, axis=axis)
+    builder.end("PACK", *reversed(parts), values_count=count, axis=axis)
+
+
 def _tile(builder: RewriteBuilder, node: Node) -> None:
     """TILE(x, [1, 3])    =>    CONCATENATION(x, x, x), for each axis in turn"""
     tiled, counts = node.input(0), of.integers_at(node, 1) or [0]
@@ -107,6 +121,7 @@ REWRITES: dict[str, list[Rewrite]] = {
     "EXPAND_DIMS": [_as_reshape],
     "PACK": [_pack],
     "PAD": [_pad_by_joining],
+    "REVERSE_V2": [_reverse],
     "SPACE_TO_BATCH_ND": [_pad_before_blocks],
     "SPLIT": [_split],
     "SPLIT_V": [_split],

@@ -17,7 +17,7 @@ from quantizer._numerics import Shape
 from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._ops.recurrent.operands import LSTMS
 from quantizer._runtime.accelerator.folding import PADS, Folding
-from quantizer._runtime.accelerator.recurrent import WAITS_IN_A_STEP, unrolled_lstm
+from quantizer._runtime.accelerator.recurrent import unrolled_lstm
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.partition import Region
 from quantizer._runtime.shapes import stored_shape
@@ -116,8 +116,8 @@ class CostModel:
 
     def _unrolled(self, node: Node) -> Estimate:
         step, repeats = unrolled_lstm(node, self._shape(node.input(0)))
-        folding = Folding(step, step.nodes)
-        by_bound = Counter(weights=round(WAITS_IN_A_STEP * self._costs.weight_latency))
+        folding = Folding(step, step.nodes, chains=False)
+        by_bound = Counter(weights=round(self._costs.lstm_waits * self._costs.weight_latency))
         for cycles, bound in (self._estimate(part, folding) for part in step.nodes):
             by_bound[bound] += cycles
         return Estimate(repeats * by_bound.total(), by_bound.most_common(1)[0][0])

@@ -6,9 +6,6 @@ from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import DType, Shape
 from quantizer._ops.recurrent import operands as at
 
-# Steps are too short to hide the memory's latency: eight times for weights, and (fitted) four for the state.
-WAITS_IN_A_STEP = 12
-
 
 class Unrolled(NamedTuple):
     step: Graph

@@ -60,6 +60,7 @@ FIVE = (2, 3, 2, 3, 4)
 # The operator, the target that refuses it, the model, and the operators that stand in for it.
 CASES = [
     ("SQUARE", "ethos-u55", unary("SQUARE"), "MUL"),
+    ("REVERSE_V2", "ethos-u55", unary("REVERSE_V2", [-2], shape=(1, 12, 8)), "UNPACK PACK"),
     ("POW", "micro", unary("POW", 2.0), "MUL"),
     ("SQUARED_DIFFERENCE", "edgetpu", lambda n: n.op("SQUARED_DIFFERENCE", x(n), x(n, 4)), "SUB MUL"),
     ("SUB", "nnapi-27", unary("SUB", [1.0, -2, 0, 1]), "ADD"),
