@@ -12,6 +12,7 @@ from itertools import count
 import numpy as np
 
 from quantizer._errors import ModelError
+from quantizer._firmware.geometry import size_of
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Array, DType
 from quantizer._ops import Trait, UnsupportedError, definition_of, has_trait
@@ -49,6 +50,12 @@ def refusing(node: Node) -> Iterator[None]:
         raise ModelError(f"cannot compile {node.extras.get('origin', node)}: {error}") from error
 
 
+def check_size(count: int) -> None:
+    """Offsets into the arena are int32."""
+    if count >= 2**31:
+        raise ModelError(f"cannot compile: the model needs {count:,} bytes of memory or more, over 2 GiB")
+
+
 def flatten(graph: Graph) -> Listing:
     flattener = _Flattener()
     inputs = [_like(tensor) for tensor in graph.inputs]
@@ -60,6 +67,7 @@ def flatten(graph: Graph) -> Listing:
             )
         if not tensor.dtype.has_numpy or tensor.dtype.bits < 8:
             raise ModelError(f"cannot compile: the input {tensor.label} is of type {tensor.dtype}")
+    check_size(sum(map(size_of, inputs)))
     results = flattener.inline(graph, inputs)
     outputs = [flattener.copied(tensor) if tensor.is_constant else tensor for tensor in results]
     return Listing(flattener.nodes, inputs, outputs, flattener.state)

@@ -1,4 +1,4 @@
-"""Where a window lies in an image, and how large tensors are."""
+"""Where a window lies in an image, and how large tensors and layers are."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array, Shape
+from quantizer._ops import Trait, has_trait
 from quantizer._ops.window import Window
 from quantizer._runtime.codegen.ir import Index
 
@@ -17,6 +18,15 @@ NO_PADDING = (0, 0), (0, 0)
 
 def size_of(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.numpy.itemsize
+
+
+def multiply_adds(node: Node) -> int:
+    if node.op == "BATCH_MATMUL":
+        return math.prod(node.output.shape) * node.input(0).shape[-2 if node.options.get("adj_x") else -1]
+    if not has_trait(node, Trait.MULTIPLIES_MATRICES | Trait.RECURRENT):
+        return 0
+    matrices = (tensor for tensor in node.present_inputs[1:] if tensor.is_constant and len(tensor.shape) > 1)
+    return math.prod(node.output.shape[:-1]) * sum(math.prod(tensor.shape) for tensor in matrices)
 
 
 class StoredShapes(dict[Tensor, Shape]):

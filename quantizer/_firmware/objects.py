@@ -8,7 +8,8 @@ import llvmlite.binding as llvm
 
 from quantizer._firmware.isa import Isa
 
-_HELPER_STACK = 48  # At most, for the compiler's routines that divide or that stand in for an FPU.
+# At most, for the compiler's routines. Those between floats and int64 go by way of doubles.
+_HELPER_STACK, _CONVERSION_STACK = 48, 160
 _RED_ZONE = 128  # On x86-64, what a function may use below the stack pointer.
 _FUNCTION = re.compile(r"^(\w+):\n(.*?)^\.Lfunc_end", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"^\t(?:bl?|b\.w|callq|jmp)\t([A-Za-z_]\w*)", re.MULTILINE)
@@ -45,8 +46,8 @@ def compile_object(source: str, isa: Isa) -> Object:
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
-    assembly = machine.emit_assembly(module.clone())
-    content = bytes(machine.emit_object(module))
+    # A clone can get other registers than its original, and the assembly must be that of the object.
+    assembly, content = machine.emit_assembly(module.clone()), bytes(machine.emit_object(module.clone()))
     if isa.is_cortex_m:
         # Bare-metal libraries lack this note, and the GNU linker warns if only some objects have it.
         content = b".note.quantizer".join(content.rsplit(b".note.GNU-stack", 1))
@@ -62,7 +63,7 @@ def _deepest_stack(assembly: str, isa: Isa) -> int:
     @cache
     def depth(name: str) -> int:
         if name not in bodies:
-            return _HELPER_STACK
+            return _CONVERSION_STACK if name.endswith(("lz", "l2f")) else _HELPER_STACK
         return _frame_bytes(bodies[name], isa) + max(map(depth, _CALL.findall(bodies[name])), default=0)
 
     return max(map(depth, bodies)) + _RED_ZONE * isa.triple.startswith("x86")

@@ -1,5 +1,6 @@
 """Changes to the list of operators that keep every output byte, and save time or memory."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ _WITH_EFFECTS = ("COPY", "LABEL", "JUMP")
 
 def rewrite(listing: Listing) -> Listing:
     nodes = [lowered for node in listing.nodes for lowered in _lower(_single_channel_as_convolution(node))]
-    return _without_dead_code(replace(listing, nodes=_fuse_pads(nodes)))
+    return _without_dead_code(replace(listing, nodes=_mark_shared_weights(_fuse_pads(nodes))))
 
 
 def is_view(node: Node) -> bool:
@@ -64,6 +65,19 @@ def _pads_image(node: Node) -> bool:
         and 0 not in source.shape
         and not np.any(node.input(1).value[::3])
     )
+
+
+def _mark_shared_weights(nodes: list[Node]) -> list[Node]:
+    weights = {
+        node: node.input(1).value.tobytes() for node in nodes if node.op in ("CONV_2D", "FULLY_CONNECTED")
+    }
+    uses = Counter(weights.values())
+    return [
+        node.clone(extras=node.extras | {"shares_weights": True})
+        if uses[weights.get(node, b"")] > 1
+        else node
+        for node in nodes
+    ]
 
 
 def _without_dead_code(listing: Listing) -> Listing:

@@ -86,9 +86,9 @@ class Cursor:
 
 
 class RoutineBuilder(Builder):
-    def __init__(self, isa: Isa, *, in_strips: bool = False) -> None:
+    def __init__(self, isa: Isa, *, is_compact: bool = False, in_strips: bool = False) -> None:
         super().__init__(Text(is_aligned=True), I32)
-        self.isa, self.in_strips = isa, in_strips
+        self.isa, self.is_compact, self.in_strips = isa, is_compact, in_strips
         self.overlaps: dict[Tensor, Overlap] = {}
         self.row_axes: dict[Tensor, Axis] = {}
         self.reads_past_end = False
@@ -163,7 +163,8 @@ class RoutineBuilder(Builder):
         self._text.lines.append(f"br {again}, label {body}, label {after}\n{after[1:]}:")
 
     def unrolled(self, count: int, most: int, *cursors: Cursor) -> Iterator[None]:
-        """`count` turns, in about `most` copies of the body."""
+        """`count` turns, in about `most` copies of the body, or in one if the code is to be compact."""
+        most = 1 if self.is_compact else most
         factor = min(range(1, most + 1), key=lambda each: count // each + count % each * most)
         if count <= most:
             factor = max(count, 1)

@@ -5,7 +5,7 @@
 Nothing is computed twice. The rows that the next strip still needs move to the front of their buffer.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache
 
 from quantizer._firmware.geometry import size_of
@@ -29,9 +29,11 @@ def _pitch(tensor: Tensor) -> int:
 class Chains:
     """All the ways to run neighbouring steps in strips, each with the memory that it needs."""
 
-    def __init__(self, steps: Sequence[Step], lives: Lifetimes, isa: Isa) -> None:
+    def __init__(self, steps: Sequence[Step], lives: Lifetimes, isa: Isa, compact: Container[Node]) -> None:
         self._steps, self._lives = steps, lives
-        self._routine: Callable[[Node], Routine] = cache(lambda node: routine_for(node, isa, in_strips=True))
+        self._routine: Callable[[Node], Routine] = cache(
+            lambda node: routine_for(node, isa, is_compact=node in compact, in_strips=True)
+        )
         self._shift: Callable[[int, int], Routine] = cache(lambda *sizes: shift_routine(isa, *sizes))
         self._options: dict[tuple[int, int], tuple[Step, int]] = {}
 

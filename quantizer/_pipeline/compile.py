@@ -1,17 +1,16 @@
 """From a model to the files that firmware is built from."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from quantizer._errors import ModelError
+from quantizer._firmware.geometry import multiply_adds
 from quantizer._firmware.golden import golden_run
 from quantizer._firmware.isa import Isa, Unit
 from quantizer._firmware.memory import Lifetimes
 from quantizer._firmware.program import Program, compile_graph
 from quantizer._firmware.sources import Port, render
-from quantizer._graph import Model, Node, entry_points
-from quantizer._ops import definition_of
+from quantizer._graph import Model, entry_points
 from quantizer._ops.control import variable_name
 from quantizer._passes import prepare_for_running
 from quantizer._pipeline.loading import ModelFile
@@ -20,6 +19,8 @@ from quantizer._reporting.firmware import Firmware, FirmwareLayer
 from quantizer._runtime.micro.loading import check_loadable
 from quantizer._targets import load_target
 from quantizer._text import shorten
+
+_USUAL_CODE_BYTES = 20_000  # Beyond the file's size. More is not worth the speed that it buys.
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ def compile_object(loaded: ModelFile, isa: Isa, name: str, limits: Limits) -> Fi
     model = loaded.module.copy()
     _check_one_entry(model)
     prepare_for_running(model)
-    program = compile_graph(model.graphs[0], isa, name, limits.ram)
+    flash = limits.flash or len(loaded.content) + _USUAL_CODE_BYTES
+    program = compile_graph(model.graphs[0], isa, name, limits.ram, flash)
     sizes = {"arena_bytes": program.layout.size, "stack_bytes": program.object.stack_bytes}
     abi = f" with the {'hard' if isa.has_hard_floats else 'soft'} float ABI" * isa.is_cortex_m
     files = _interface(loaded, name, purpose=isa.name + abi, **sizes) | {f"{name}.o": program.object.content}
@@ -115,21 +117,11 @@ def _layers(program: Program) -> list[FirmwareLayer]:
             output=step.writes[-1].name,
             ram_bytes=lives.bytes_during(step, at, at),
             constant_bytes=step.constant_bytes,
-            multiply_adds=sum(map(_multiply_adds, step.nodes)),
+            multiply_adds=sum(map(multiply_adds, step.nodes)),
         )
         for at, step in enumerate(program.steps)
         if step.phases
     ]
-
-
-def _multiply_adds(node: Node) -> int:
-    if node.op == "BATCH_MATMUL":
-        return math.prod(node.output.shape) * node.input(0).shape[-2 if node.options.get("adj_x") else -1]
-    return (
-        math.prod(node.output.shape[:-1]) * math.prod(node.input(1).shape)
-        if definition_of(node).weights
-        else 0
-    )
 
 
 def _within(limits: Limits, firmware: Firmware) -> Firmware:

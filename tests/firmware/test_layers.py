@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import layers
-from tests.support.boards import assert_cases_hold, micro_case
+from tests.support.boards import assert_cases_hold, micro_case, quantized_case
 from tests.support.net import RELU, SAME, Net
 
 BUILDERS = [
@@ -80,3 +80,16 @@ def test_layers_that_the_quick_arithmetic_cannot_hold(cpu, tmp_path):
     assert_cases_hold(
         tmp_path, cpu, [micro_case("extremes", net.build(*outputs), [layers.random_inputs(net)])]
     )
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m55"])
+def test_narrow_windows_shared_weights_and_products_of_two_inputs(cpu, tmp_path):
+    net = Net()
+    x, weights, bias = net.input(1, 9, 7, 1), net.random(3, 5, 4, 1), net.random(3)
+    heard = net.op("CONV_2D", x, weights, bias, padding=SAME, strideH=2, strideW=1)
+    matrix, state = net.random(61, 61, scale=0.15), net.input(1, 61)
+    for _ in range(6):
+        state = net.op("FULLY_CONNECTED", state, matrix, net.random(61))
+    scores = net.op("BATCH_MATMUL", net.input(2, 11, 3), net.input(1, 11, 6), adjX=True)
+    (firmware,) = assert_cases_hold(tmp_path, cpu, [quantized_case("", net, [heard, state, scores])])
+    assert firmware.flash_bytes < 5 * 61 * 61

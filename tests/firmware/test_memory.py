@@ -44,13 +44,22 @@ def test_a_pool_takes_each_row_as_it_is_made(tmp_path):
     assert firmware.arena_bytes < 0.55 * 30 * 22 * 16
 
 
+def test_joins_and_enlargements_grow_over_their_input(tmp_path):
+    net = Net()
+    x = net.op("RESIZE_NEAREST_NEIGHBOR", net.input(1, 9, 11, 21), [18, 22], alignCorners=False)
+    x = net.op("PAD", net.concat(net.conv(x, 2), x), [[0, 0], [1, 0], [0, 1], [1, 0]])
+    (firmware,) = assert_cases_hold(tmp_path, "cortex-m4", [quantized_case("joins", net, [x])])
+    assert firmware.arena_bytes < 1.25 * 19 * 23 * 24
+
+
 def test_a_limit_that_cannot_be_met_is_an_error_with_what_is_needed():
     net = Net()
     content = net.build(net.op("RELU", net.input(1, 1000, dtype="int8", q=(0.1, 0)), q=(0.2, 3)))
     needed = quantizer.compile(content, "cortex-m4")
     limits = {"max_ram": needed.ram_bytes, "max_flash": needed.flash_bytes}
     assert quantizer.compile(content, "cortex-m4", **limits).files == needed.files
-    for option, limit in limits.items():
+    smallest = quantizer.compile(content, "cortex-m4", max_flash=needed.flash_bytes - 1)
+    for option, limit in (("max_ram", needed.ram_bytes), ("max_flash", smallest.flash_bytes)):
         with pytest.raises(
             quantizer.ModelError, match=f"needs {limit:,} bytes of .* the limit of {limit - 1:,}"
         ):

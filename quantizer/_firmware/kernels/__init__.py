@@ -5,13 +5,13 @@ from collections.abc import Callable
 from quantizer._firmware.flatten import refusing
 from quantizer._firmware.isa import Isa
 from quantizer._firmware.kernels import (
-    copying,
     dense,
     depthwise,
     elementwise,
     functions,
     indexing,
     matmul,
+    movement,
     pooling,
     recurrent,
     reductions,
@@ -24,7 +24,7 @@ from quantizer._ops import UnsupportedError
 from quantizer._runtime.schedule.support import KINDS, Kind
 
 KERNELS: dict[str, Callable[[RoutineBuilder, Node], None]] = {
-    **{op: copying.move for op, kind in KINDS.items() if kind in (Kind.MOVEMENT, Kind.RESHAPE)},
+    **{op: movement.move for op, kind in KINDS.items() if kind in (Kind.MOVEMENT, Kind.RESHAPE)},
     **dict.fromkeys(functions.OPERATORS, elementwise.elementwise),
     **dict.fromkeys(("CONV_2D", "FULLY_CONNECTED"), dense.convolution),
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), pooling.pool),
@@ -33,7 +33,8 @@ KERNELS: dict[str, Callable[[RoutineBuilder, Node], None]] = {
     **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"), softmax.normalize),
     **dict.fromkeys(("GATHER", "EMBEDDING_LOOKUP"), indexing.look_up),
     "BATCH_MATMUL": matmul.batch_matmul,
-    "COPY": copying.copy,
+    "CONCATENATION": movement.concatenation,
+    "COPY": movement.copy,
     "DEPTHWISE_CONV_2D": depthwise.convolution,
     "DYNAMIC_UPDATE_SLICE": indexing.update_slice,
     "GATHER_ND": indexing.gather_nd,
@@ -44,8 +45,8 @@ KERNELS: dict[str, Callable[[RoutineBuilder, Node], None]] = {
 }
 
 
-def routine_for(node: Node, isa: Isa, *, in_strips: bool = False) -> Routine:
-    emit = RoutineBuilder(isa, in_strips=in_strips)
+def routine_for(node: Node, isa: Isa, *, is_compact: bool, in_strips: bool = False) -> Routine:
+    emit = RoutineBuilder(isa, is_compact=is_compact, in_strips=in_strips)
     with refusing(node):
         if node.op not in KERNELS:
             raise UnsupportedError("no kernel for this operator")

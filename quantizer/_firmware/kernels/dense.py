@@ -3,10 +3,11 @@
 import numpy as np
 
 from quantizer._firmware.geometry import Axis
-from quantizer._firmware.kernels.copying import alignment, copy_bytes, fill_bytes
+from quantizer._firmware.isa import Unit
+from quantizer._firmware.kernels.copying import alignment, copy_bytes, fill_bytes, store_first_bytes
+from quantizer._firmware.kernels.cores import tile_for
 from quantizer._firmware.kernels.layers import Layer, layer_of
-from quantizer._firmware.kernels.requantize import Requantizer, requantizer_for
-from quantizer._firmware.kernels.tiles import Tile, tile_for
+from quantizer._firmware.kernels.requantize import requantizer_for
 from quantizer._firmware.routine import OVERREAD, Cursor, Overlap, RoutineBuilder
 from quantizer._graph import Node
 from quantizer._numerics import Array
@@ -33,6 +34,16 @@ def is_inside(axis: Axis, start: Index, count: int = 1) -> Value | bool:
     )
 
 
+def _taps_inside(emit: RoutineBuilder, axis: Axis, start: Index) -> tuple[Index, Index]:
+    """The first tap that lies in the image, and the one after the last. There may be none."""
+    if not axis.is_padded:
+        return 0, axis.taps
+    first, stop = (
+        emit.index(edge - start + axis.dilation - 1).maximum(0) // axis.dilation for edge in (0, axis.size)
+    )
+    return first, stop.minimum(axis.taps)
+
+
 def _starts(count: int, width: int) -> Array:
     """The last tile overlaps the one before, so it needs no code of its own."""
     return np.minimum(np.arange(0, count, width), max(count - width, 0))
@@ -48,15 +59,14 @@ class Convolution:
         self._group_channels = layer.channels // self._groups
         self._is_pointwise = rows.is_identity and columns.is_identity and self._groups == 1
         self._pixels = rows.steps * columns.steps
-        self._tile: Tile = tile_for(emit, layer, columns.steps if emit.in_strips else self._pixels)
-        self._requantizer: Requantizer = requantizer_for(emit, layer, self._tile.lanes)
+        self._tile = tile_for(emit, layer, columns.steps if emit.in_strips else self._pixels)
+        self._requantizer = requantizer_for(emit, layer, self._tile.lanes)
         self._align = alignment(self._group_depth * self._size)
         emit.reads_past_end |= self._tile.depth > layer.weights.shape[1]
 
     def run(self, source: Pointer, target: Pointer) -> None:
         emit, layer, tile = self._emit, self._layer, self._tile
-        packed = self._packed()
-        weights = emit.table(packed).view(I8)
+        tables = [(emit.table(packed), len(packed) // self._groups) for packed in self._packed()]
         staged = emit.scratch(tile.staged, tile.pixels * tile.depth) if tile.staged else None
         pitch, gathered = layer.depth, None
         if not self._is_pointwise:
@@ -73,17 +83,23 @@ class Convolution:
                     is_even = (layer.columns.steps if emit.in_strips else self._pixels) % tile.pixels == 0
                     first = at if is_even else emit.index(at).minimum(end - tile.pixels)
                     patches = self._patches(inputs, first, gathered, pitch, staged)
-                    cursor = emit.cursor(weights + group * (len(packed) // self._groups))
-                    self._all_channels(patches, pitch, cursor, outputs + first * layer.channels)
+                    cursors = [emit.cursor(table + group * size) for table, size in tables]
+                    self._all_channels(patches, pitch, cursors, outputs + first * layer.channels)
 
-    def _packed(self) -> Array:
-        tile, count, records = self._tile, self._group_channels, []
+    def _packed(self) -> list[Array]:
+        """All that the tiles read, in that order. Weights that layers share get a table of their own."""
+        tile, count = self._tile, self._group_channels
+        weights = bytearray()
+        constants = bytearray() if self._layer.shares_weights else weights
         for group in range(self._groups):
             for start in _starts(count, tile.channels):
                 channels = group * count + np.minimum(start + np.arange(tile.channels), count - 1)
-                records.append(tile.pack(channels))
-                records += map(self._requantizer.pack, channels.reshape(-1, max(tile.lanes, 1)))
-        return np.frombuffer(b"".join(records), np.int8)
+                parts = [(constants, tile.pack_bias(channels)), (weights, tile.pack_weights(channels))]
+                for table, part in reversed(parts) if tile.adds_bias_last else parts:
+                    table.extend(part)
+                constants.extend(b"".join(map(self._requantizer.pack, channels.reshape(-1, tile.lanes or 1))))
+        tables = [weights] if constants is weights else [weights, constants]
+        return [np.frombuffer(table, np.int8) for table in tables]
 
     def _patches(
         self, inputs: Pointer, first: Index, gathered: Pointer | None, pitch: int, staged: Pointer | None
@@ -110,52 +126,52 @@ class Convolution:
         down, across = rows.dilation * columns.size * layer.depth, columns.dilation * layer.depth
         run = columns.taps * depth
 
-        def copy(target: Pointer, source: Pointer, count: int) -> None:
-            copy_bytes(emit, target, source, count * self._size, self._align, may_overrun=True)
-
-        def copy_row(target: Pointer, source: Pointer) -> None:
-            if across == depth:
-                copy(target, source, run)
-                return
-            for tap in emit.loop(columns.taps):
-                copy(target + tap * depth, source + tap * across, depth)
-
-        def fill(target: Pointer, count: int) -> None:
-            fill_bytes(emit, target, layer.zero, count * self._size, self._align)
-
         spans = is_inside(rows, top, rows.reach), is_inside(columns, left, columns.reach)
         for is_interior in emit.either(emit.all_of(*spans)):
             if is_interior:
                 is_short = across == depth and rows.taps * run <= 64 * max(emit.isa.lanes, 1)
                 for row in range(rows.taps) if is_short else emit.loop(rows.taps):
-                    copy_row(patch + row * run, corner + row * down)
+                    self._copy_taps(patch + row * run, corner + row * down, columns.taps)
                 continue
-            for row in emit.loop(rows.taps):
-                target, source = patch + row * run, corner + row * down
-                for has_row in emit.either(is_inside(rows, top + row * rows.dilation)):
-                    if not has_row:
-                        fill(target, run)
-                        continue
-                    for tap in emit.loop(columns.taps):
-                        for has_cell in emit.either(is_inside(columns, left + tap * columns.dilation)):
-                            if has_cell:
-                                copy(target + tap * depth, source + tap * across, depth)
-                            else:
-                                fill(target + tap * depth, depth)
+            fill_bytes(emit, patch, layer.zero, round_up(rows.taps * run * self._size, 4), 4)
+            (first, stop), (begin, end) = _taps_inside(emit, rows, top), _taps_inside(emit, columns, left)
+            for has_cells in emit.either(emit.index(stop - first).minimum(end - begin).compare("gt", 0)):
+                for row in emit.loop(stop, first) if has_cells else ():
+                    target = patch + (row * run + begin * depth)
+                    source = corner + (row * down + begin * across)
+                    self._copy_taps(target, source, end - begin, is_padded=True)
 
-    def _all_channels(self, patches: Pointer, pitch: int, weights: Cursor, outputs: Pointer) -> None:
+    def _copy_taps(self, target: Pointer, source: Pointer, count: Index, *, is_padded: bool = False) -> None:
+        """Of one row. Unless padding follows, a copy may run on into what is written next."""
+        emit, columns, size = self._emit, self._layer.columns, self._group_depth * self._size
+        across = columns.dilation * self._layer.depth
+        is_run = across == self._group_depth
+        if is_run and isinstance(count, int):
+            copy_bytes(emit, target, source, count * size, self._align, may_overrun=not is_padded)
+        elif is_run and emit.isa.unit is Unit.HELIUM and columns.taps * size <= 16:
+            emit.reads_past_end = True
+            store_first_bytes(emit, target, source.view(I8).load(16), count * size)
+        else:
+            reading, writing = emit.cursor(source), emit.cursor(target)
+            for _ in emit.repeat(count, reading, writing):
+                copy_bytes(
+                    emit, writing.pointer, reading.pointer, size, self._align, may_overrun=not is_padded
+                )
+                reading.pointer += across
+                writing.pointer += self._group_depth
+
+    def _all_channels(self, patches: Pointer, pitch: int, cursors: list[Cursor], outputs: Pointer) -> None:
         emit, tile, count = self._emit, self._tile, self._group_channels
         width = max(tile.lanes, 1)
         tiles, place = -(-count // tile.channels), emit.cursor(outputs)
         last = outputs + max(count - tile.channels, 0)
-        for _ in emit.repeat(tiles, weights, place):
+        for _ in emit.repeat(tiles, *cursors, place):
             here = place.pointer.at_most(last) if count % tile.channels else place.pointer
             place.pointer += tile.channels
-            for at, sums in zip(
-                range(0, tile.channels, width), tile.sums(patches, pitch, weights), strict=True
-            ):
+            all_sums = tile.sums(patches, pitch, cursors[0], cursors[-1])
+            for at, sums in zip(range(0, tile.channels, width), all_sums, strict=True):
                 emit.barrier()
-                constants = self._requantizer.load(weights)
+                constants = self._requantizer.load(cursors[-1])
                 for pixel, total in enumerate(sums if at < count else []):
                     result = self._requantizer.outputs(total, constants)
                     result = result.resized(min(width, count - at)) if tile.lanes else result

@@ -7,13 +7,13 @@ loop knows no border, and the output can take the place of the input.
 import numpy as np
 
 from quantizer._firmware.isa import Unit
-from quantizer._firmware.kernels.copying import alignment, copy_bytes, fill_bytes
+from quantizer._firmware.kernels.copying import alignment, copy_bytes, fill_bytes, store_first_bytes
+from quantizer._firmware.kernels.cores import taps_for
 from quantizer._firmware.kernels.dense import is_inside
 from quantizer._firmware.kernels.layers import Layer, layer_of
-from quantizer._firmware.kernels.taps import taps_for
 from quantizer._firmware.routine import Overlap, RoutineBuilder
 from quantizer._graph import Node
-from quantizer._runtime.codegen.ir import I1, I8, Index, Pointer, Value
+from quantizer._runtime.codegen.ir import I8, Index, Pointer, Value
 
 
 def convolution(emit: RoutineBuilder, node: Node) -> None:
@@ -118,8 +118,7 @@ class _Depthwise:
         """The last slice may have fewer channels."""
         emit, rest = self._emit, self._layer.channels % self._cell
         if rest and emit.isa.unit is Unit.HELIUM and (results[0].element, results[0].lanes) == (I8, 16):
-            mask = emit.call(emit.constant(I1, 0, 16), "llvm.arm.mve.vctp8", channels_left)
-            emit.call(None, "llvm.masked.store.v16i8.p0", results[0], target, 1, mask)
+            store_first_bytes(emit, target, results[0], channels_left)
             return
         is_short = rest > 0 and (isinstance(channels_left, int) or channels_left.compare("lt", self._cell))
         for is_last in emit.either(is_short):

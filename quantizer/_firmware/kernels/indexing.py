@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from quantizer._firmware.geometry import StoredShapes, size_of
-from quantizer._firmware.kernels import copying
+from quantizer._firmware.kernels import movement
 from quantizer._firmware.kernels.copying import alignment, copy_bytes
 from quantizer._firmware.routine import Overlap, RoutineBuilder
 from quantizer._graph import Node, Tensor
@@ -37,7 +37,7 @@ def look_up(emit: RoutineBuilder, node: Node) -> None:
     """GATHER and EMBEDDING_LOOKUP."""
     table, axis, indices = lookup_operands(node, StoredShapes())
     if indices.is_constant and node.op == "GATHER":
-        copying.move(emit, node)
+        movement.move(emit, node)
         return
     batch_rank = node.options.get("batch_dims", 0)
     batch_rank += len(indices.shape) * (batch_rank < 0)
@@ -80,7 +80,7 @@ def _runs(
 def slice_(emit: RoutineBuilder, node: Node) -> None:
     source, begin = node.input(0), node.input(1)
     if begin.is_constant:
-        copying.move(emit, node)
+        movement.move(emit, node)
         return
     whole, part = source.shape, node.output.shape
     starts = [

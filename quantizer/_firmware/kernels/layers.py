@@ -33,6 +33,7 @@ class Layer:
     bounds: tuple[float, float]
     multiplier: Multiplier | None = None  # One for each channel, unless the layer is float.
     rescaling: Rescaling = Rescaling.DOUBLE
+    shares_weights: bool = False  # With another layer, as the steps of an unrolled LSTM do.
 
     @property
     def channels(self) -> int:
@@ -92,23 +93,28 @@ def layer_of(node: Node) -> Layer:
     else:
         geometry = source.shape[0], *axes_of(node, weights.shape[1:3]), source.shape[3]
 
+    shares = "shares_weights" in node.extras
     if source.dtype is weights.dtype is DType.FLOAT32:
         activation = fused_activation(node)
         if activation is None:
             raise UnsupportedError("its fused activation is not a clamp")
         offsets = bias.value.reshape(-1) if bias else np.zeros(len(matrix), np.float32)
-        return Layer(source, node.output, *geometry, matrix, offsets, activation.bounds)
+        return Layer(
+            source, node.output, *geometry, matrix, offsets, activation.bounds, shares_weights=shares
+        )
     if source.dtype not in (DType.INT8, DType.INT16) or weights.dtype not in (DType.INT8, DType.INT4):
         raise UnsupportedError(f"no kernel for {source.dtype} with {weights.dtype} weights")
     operands = IntegerOperands.of(node, roles, len(weights.shape))
     scaling = operands.bounds, Multiplier.of(operands.factors), operands.rescaling
-    return folded(Layer(source, node.output, *geometry, matrix.astype(np.int8), operands.bias, *scaling))
+    return folded(
+        Layer(source, node.output, *geometry, matrix.astype(np.int8), operands.bias, *scaling, shares)
+    )
 
 
 def folded(layer: Layer) -> Layer:
     """From a layer whose bias is the file's, for inputs less their zero point."""
-    shares = layer.source.params.zero_point * layer.weights.sum(axis=1, dtype=np.int64)
-    return _tamed(replace(layer, bias=layer.bias - shares))
+    offsets = layer.source.params.zero_point * layer.weights.sum(axis=1, dtype=np.int64)
+    return _tamed(replace(layer, bias=layer.bias - offsets))
 
 
 def _tamed(layer: Layer) -> Layer:
