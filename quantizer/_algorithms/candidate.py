@@ -14,6 +14,7 @@ from quantizer._ops.window import VALID_PADDING
 from quantizer._passes import clean_up, mark_dequantization
 from quantizer._passes.driver import run_passes
 from quantizer._passes.editing import is_plain_float
+from quantizer._passes.names import with_short_names
 from quantizer._passes.xnnpack_forms import XNNPACK_FORMS
 from quantizer._planning import Plan, materialize, solve, verify
 from quantizer._planning.conformance import check_against_target
@@ -91,7 +92,8 @@ def build(candidate: Candidate, add_outputs: Callable[[Model, Plan], None] | Non
         run_passes(model, XNNPACK_FORMS)
     _verify(model, plan)
     check_against_target(model, plan)
-    return Built(model, plan, write_model(model))
+    is_in_flash = plan.settings.target.memory.holds == "arena"
+    return Built(model, plan, write_model(with_short_names(model) if is_in_flash else model))
 
 
 def _verify(model: Model, plan: Plan) -> None:

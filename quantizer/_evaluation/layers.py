@@ -199,7 +199,12 @@ def analyse_layers(
 
     found = {layer.tensor for layer in layers}
     results = [
-        layer.result(reasons.get(layer.tensor.name) or _reason(layer.node, layer.tensor)) for layer in layers
+        layer.result(
+            reasons.get(layer.tensor.name)
+            or reasons.get(layer.twin.name)
+            or _reason(layer.node, layer.tensor)
+        )
+        for layer in layers
     ]
     results.sort(key=lambda layer: math.inf if layer.effect_db is None else layer.effect_db)
     return LayerAnalysis(results, [tensor.name for _, tensor in shown if tensor not in found], len(runs))

@@ -10,6 +10,7 @@ from quantizer._numerics import Array, Shape
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._ops.integer import Activation, fused_activation
 from quantizer._passes.expansion import real_values
+from quantizer._passes.names import short_name
 from quantizer._runtime.constants import expands_constant, is_static, static_value
 
 _FOLDED = ("MUL", "ADD", "SUB")
@@ -42,6 +43,7 @@ def match_tensors(reference: Graph, graph: Graph, ends: dict[Tensor, Tensor]) ->
     computed = [tensor for node in reference.nodes if not expands_constant(node) for tensor in node.outputs]
     counts = Counter(tensor.name for tensor in computed)
     by_name = {tensor.name: tensor for tensor in computed if tensor.name and counts[tensor.name] == 1}
+    by_name |= {short_name(name): tensor for name, tensor in by_name.items()}
     matches = {roots[own]: other for own, other in ends.items() if own in roots}
     for root, tensors in forms.items():
         named = next((by_name[tensor.name] for tensor in tensors if tensor.name in by_name), None)

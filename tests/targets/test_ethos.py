@@ -29,14 +29,20 @@ def is_quick(name):
     return is_small and not fails_in_vela(name)
 
 
-@pytest.mark.parametrize("start", range(BATCHES))
-def test_the_same_operators_fall_back_on_each_side_of_a_limit(start):
-    net, names = Net(), [name for name in list(CASES)[start::BATCHES] if is_quick(name)]
+@pytest.mark.parametrize(
+    ("target", "start"), [*(("ethos-u55", at) for at in range(BATCHES)), ("ethos-u85", 1)]
+)
+def test_the_same_operators_fall_back_on_each_side_of_a_limit(target, start):
+    names = [name for name in list(CASES)[start::BATCHES] if is_quick(name)]
+    if target == "ethos-u85":  # There Vela stops with an error on several operators in int32.
+        names = [name for name in names if CASES[name][0] != "int32"]
+    net = Net()
     results = {name: outputs_of(CASES[name][1](Single(CASES[name][0], net))) for name in names}
     content = net.build(*(output for outputs in results.values() for output in outputs))
-    ours = {each.output for each in simulate(ModelFile(content), "ethos-u55").fallbacks}
+    ours = {each.output for each in simulate(ModelFile(content), target).fallbacks}
     # Its usual search for a memory layout takes minutes with so many branches.
-    differing = ours ^ compile_with_vela(content, flags=["--tensor-allocator", "LinearAlloc"]).on_cpu
+    flags = ["--tensor-allocator", "LinearAlloc", "--arena-cache-size", str(2**30)]
+    differing = ours ^ compile_with_vela(content, target, flags).on_cpu
     assert [name for name, outputs in results.items() if outputs[0].name in differing] == []
     assert 0 < len(ours) < len(results)
 
@@ -45,6 +51,14 @@ def assert_close_to_vela(content):
     ours, judged = simulate(ModelFile(content), "ethos-u55"), compile_with_vela(content)
     assert {each.output for each in ours.fallbacks} == judged.on_cpu
     assert ours.cycles == pytest.approx(judged.cycles, rel=0.3)
+
+
+@pytest.mark.parametrize(("depth", "steepest"), [(16, 0.5), (32, 1.5)])
+def test_the_cycles_of_a_prelu_follow_its_depth_and_its_slopes(depth, steepest):
+    single = Single()
+    slopes = single.net.const(np.linspace(-20, 100, depth).reshape(1, 1, -1), "int8", q=(steepest / 100, 0))
+    source = single.x(1, 32, 32, depth)
+    assert_close_to_vela(single.build(single.op("PRELU", source, slopes, shape=source.shape, q=(0.04, -9))))
 
 
 def test_the_cycles_of_a_generated_network():

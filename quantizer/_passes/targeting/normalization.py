@@ -62,7 +62,9 @@ def normalize_by_l2(graph: Graph, target: Target, dtype: DType) -> bool:
         unit = _unit_rows(builders[0], algebra)
         for builder in builders:
             _scale_and_shift(builder, unit, algebra)
-        if not any(obstacle_to(target, node, dtype) for builder in builders for node in builder.nodes):
+        # A TRANSPOSE mostly cancels one of the exporter's, and otherwise has rewrites of its own.
+        steps = (node for builder in builders for node in builder.nodes if node.op != "TRANSPOSE")
+        if not any(obstacle_to(target, node, dtype) for node in steps):
             for builder in builders:
                 replace_node(graph, builder.node, *builder.nodes)
             changed = True
