@@ -30,4 +30,4 @@ def test_compare_still_finds_the_float_layers():
     result = quantize_fast(content, samples, target="micro").to_bytes()
     (compared,) = quantizer.compare(content, result, samples).to_dict()["models"]
     found = {layer["float_name"].removeprefix(PREFIX) for layer in compared["layers"]}
-    assert found == {"first/dense/BiasAdd", "first/dense/Gelu", "other/dense/BiasAdd", "output"}
+    assert found == {"input", "first/dense/BiasAdd", "first/dense/Gelu", "other/dense/BiasAdd", "output"}
