@@ -12,19 +12,27 @@ STEPS_PER_KEPT_SAMPLE = 4
 
 
 class StretchKeeper:
-    """Cuts each sequence into stretches, and keeps those with the lowest hashes."""
+    """Cuts each sequence into stretches, and keeps those with the lowest hashes.
+
+    Up to half of the room goes to the start of the first sequence, in one piece, since some drift is slow.
+    """
 
     def __init__(self, limit: int) -> None:
         """`limit` is that of the single samples which are kept beside them."""
         self._most_steps = STEPS_PER_KEPT_SAMPLE * limit
         self._stretches: dict[bytes, list[Sample]] = {}
         self._worst_dropped: bytes | None = None
+        self._first_sequence: int | None = None
         self._steps = self._bytes = 0
 
     def add(self, sample: Sample) -> None:
         if not (moment := sample.moment):
             return
         rank = hashlib.sha256(f"{moment.sequence} {moment.step // STRETCH}".encode()).digest()
+        if self._first_sequence is None:
+            self._first_sequence = moment.sequence
+        if moment.sequence == self._first_sequence and moment.step < self._most_steps // 2:
+            rank = bytes(1)
         if self._worst_dropped and rank >= self._worst_dropped:
             return
         self._stretches.setdefault(rank, []).append(sample)

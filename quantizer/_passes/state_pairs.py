@@ -85,7 +85,7 @@ def evident_pairs(entry: EntryPoint) -> Positions:
     every = range(len(entry.inputs))
     if len(every) < 2 or not any(_fitting(entry, at) for at in every):
         return {}
-    pairs = _pair_up(entry, every, (), (_named_as_state, _updated, _gated))
+    pairs = _pair_up(entry, every, (), (_named_as_state, _updated, _gated, _looped))
     # An LSTM's other state is multiplied into the gates of its cell, as its data is.
     behind = downstream((entry.outputs[out].tensor for out in pairs.values()), is_pointwise)
     outputs = {at for at, port in enumerate(entry.outputs) if port.tensor not in behind}
@@ -179,6 +179,18 @@ def _gated(entry: EntryPoint, at: int) -> list[int]:
     kept = downstream([source], moves_values)
     updated = [cell.new for cell in find_cells(entry.graph) if cell.old in kept]
     return _fitting(entry, at, downstream(updated, moves_values))
+
+
+def _looped(entry: EntryPoint, at: int) -> list[int]:
+    """A loop around a recurrent cell starts from it, and changes it."""
+    results = [
+        node.outputs[place]
+        for tensor in downstream([entry.inputs[at].tensor], _lays_out)
+        for node, place in tensor.uses
+        if node.op == "WHILE" and any(find_cells(body := node.body("body_subgraph_index")))
+        if body.outputs[place] is not body.inputs[place]
+    ]
+    return _fitting(entry, at, downstream(results, moves_values))
 
 
 def _computed(entry: EntryPoint, at: int) -> list[int]:

@@ -143,7 +143,7 @@ def names_of(model: Model, pairs: StatePairs) -> list[tuple[str, str]]:
         for entry, (name, out, at) in ends
         if out is not None and inputs[name]
     )
-    return list(dict.fromkeys(names))
+    return sorted(set(names))
 
 
 def in_words(names: Names) -> str:

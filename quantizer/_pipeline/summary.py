@@ -78,6 +78,8 @@ def _states(model: _graph.Model) -> list[StateEncoding]:
             signature=entry.key,
             output=None if out is None else entry.outputs[out].name,
             input=None if at is None else entry.inputs[at].name,
+            output_position=out,
+            input_position=at,
             type=str(tensor.dtype),
             scale=tensor.params.scale if tensor.is_quantized else None,
             zero_point=tensor.params.zero_point if tensor.is_quantized else None,

@@ -80,6 +80,8 @@ class StateEncoding:
     signature: str | None
     output: str | None
     input: str | None
+    output_position: int | None  # Among those of the subgraph, by which tflite-micro goes.
+    input_position: int | None
     type: str
     scale: float | None
     zero_point: int | None

@@ -115,9 +115,11 @@ def rnn(net, x):
 
 
 def slow_mean(net, x):
-    """Each step changes it by less than an 8-bit step."""
+    """Long before it has settled, each step changes it by less than 8 bits can hold."""
     mean = net.input(1, SIZE)
-    new = net.op("ADD", net.op("MUL", mean, 0.998), net.op("MUL", net.op("ABS", x), 0.002))
+    new = net.op(
+        "ADD", net.op("MUL", mean, 0.99), net.op("MUL", net.op("LOGISTIC", net.dense(x, SIZE, 0.1)), 0.01)
+    )
     return new, [(mean, new)]
 
 
