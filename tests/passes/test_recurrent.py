@@ -33,6 +33,14 @@ def given_state(net):
     return [result]
 
 
+def nameless(net):
+    """Firmware builds strip the names."""
+    result = rnn(net, rnn(net, net.input(1, 6)))
+    for tensor in net.graph.tensors:
+        tensor.name = ""
+    return [result]
+
+
 # The layer, the target, whether a call is a whole sequence, and how many fused LSTMs are left.
 CASES = {
     "coupled gates": (lambda net: [lstm(net, net.input(1, 3, 6), variants=["cifg"])], "micro", True, 1),
@@ -59,6 +67,7 @@ CASES = {
     "one step on the NPU": (lambda net: [lstm(net, net.input(2, 6))], "ethos-u55", False, 1),
     "one step for CMSIS-NN": (lambda net: [lstm(net, net.input(1, 1, 6))], "micro", False, 0),
     "rnn": (lambda net: [rnn(net, net.input(2, 6))], "micro", False, 0),
+    "two states without names": (nameless, "litert", False, 0),
     "sequence rnn": (lambda net: [rnn(net, net.input(4, 2, 6), timeMajor=True)], "litert", True, 0),
     "both ways": (both_ways("LSTM", (1, 3, 6), mergeOutputs=True), "micro", True, 2),
     "both ways, two inputs": (both_ways("LSTM", second=(2, 3, 6)), "litert", True, 2),

@@ -152,3 +152,13 @@ def test_an_int8_lstm_is_kept_while_the_rest_is_quantized():
     content = quantize_fast(with_float_around(whole, ("TANH",)), samples[:5], target="micro").to_bytes()
     assert Parsed(content).names == [SEQUENCE_LSTM, "TANH"]
     assert kept_layers(content, SEQUENCE_LSTM) == kept_layers(whole, SEQUENCE_LSTM)
+
+
+def test_an_lstm_in_a_streaming_model_carries_its_state_beside_the_buffers():
+    def layers(net, x):
+        frames = net.op("RESHAPE", net.streaming_conv(x, 8, 3), [1, 2, 4])
+        return lstm(net, frames, 8)
+
+    model, samples = built(layers, 20)
+    content = quantize_fast(model, samples, target="micro").to_bytes()
+    assert sqnr(in_litert(model, samples, False), in_micro(content, samples, False)) > 26

@@ -36,7 +36,7 @@ def lower_recurrent(model: Model, target: Target, dtype: DType, *, is_streaming:
                 with suppress(NotApplicableError):
                     split_directions(builder := _builder(node), node)
                     replace_node(graph, node, *builder.nodes)
-        setup = Graph(name="initial state")
+        setup = Graph(name=f"unrolled_state_{len(model.graphs)}")
         for node in filter(_is_float, graph.nodes):
             with suppress(NotApplicableError):
                 _lower(graph, node, target, dtype, setup if is_streaming else None)

@@ -38,8 +38,10 @@ class StepBuilder(RewriteBuilder):
         require(state.buffer is None and state not in self._graph.outputs)
         if self._setup is None:
             return None
-        shape, name = shape or state.shape, self._name("state")
-        first, handle = _handle(name), _handle(name)
+        # Variables go by name, and the names of tensors may repeat or have been stripped.
+        name = f"{self._setup.name}/{(len(self._setup.nodes) + len(self._first_values)) // 2}"
+        shape = shape or state.shape
+        first, handle = _handle(self._graph, name), _handle(self._graph, name)
         zeros = self.floats(np.zeros(shape))
         self._first_values += [first, Node("ASSIGN_VARIABLE", (first.output, zeros), ())]
         self.nodes.append(handle)
@@ -101,7 +103,9 @@ class StepBuilder(RewriteBuilder):
             self.end("PACK", *outputs, values_count=len(outputs), axis=at.time_axis(self.node))
 
 
-def _handle(name: str) -> Node:
-    options = {"container": b"", "shared_name": name.encode(errors="replace")}
+def _handle(graph: Graph, name: str) -> Node:
+    """tflite-micro crashes if some variables have a container and others none, so it follows the graph's."""
+    containers = (node.options.get("container") for node in graph.nodes if node.op == "VAR_HANDLE")
+    options = {"container": next(containers, b""), "shared_name": name.encode()}
     result = Tensor(name, DType.RESOURCE, ())
     return Node("VAR_HANDLE", (), (result,), options, extras={"options_table": "VarHandleOptions"})
