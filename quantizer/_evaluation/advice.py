@@ -8,7 +8,7 @@ from quantizer._ops import definition_of
 from quantizer._passes.sensitivity import find_sensitive
 from quantizer._text import counted, shorten
 
-_GOOD_DB = 30.0  # From here on there is nothing to mend.
+_GOOD_DB, _GOOD_MAP50 = 30.0, 95.0  # From here on there is nothing to mend.
 _RELEVANT_DB = 10.0  # A layer is named if its effect is within this of the worst one's.
 _CAUSES = 3
 _MANY_CLIPPED, _FEW_CODES = 1.0, 25.0  # In percent.
@@ -37,7 +37,7 @@ def advise(
         for part in output.weak_slices[:1]
     ]
     effects = [(layer.effect_db, layer) for layer in layers if layer.effect_db is not None]
-    if not effects or all(output.sqnr_db >= _GOOD_DB for output in outputs):
+    if not effects or all(map(_is_good, outputs)):
         return advice
     nodes = {tensor.name: node for node in model.nodes() for tensor in node.outputs}
     sensitive = {node.name: str(reason) for node, reason in find_sensitive(reference).items()}
@@ -52,6 +52,12 @@ def advise(
             subject = f"Layer {layer.depth} ({layer.operator} {shorten(layer.float_name, 30)})"
             advice.append(f"{subject} alone limits the result to {round(effect)} dB: {problem}")
     return advice
+
+
+def _is_good(output: OutputErrors) -> bool:
+    """A detector that keeps its boxes may have a low SQNR, from the anchors that are empty."""
+    keeps_boxes = output.boxes is not None and output.boxes.map50 >= _GOOD_MAP50 and not output.ruin
+    return keeps_boxes or output.sqnr_db >= _GOOD_DB
 
 
 def _weights(node: Node | None) -> str:

@@ -110,6 +110,17 @@ def test_the_judge_scores_a_detector_by_its_boxes(head):
     assert f"read as {head}" in str(report)
 
 
+def test_a_detector_that_keeps_its_boxes_gets_no_advice():
+    content, images = detectors.raw_ssd(), scenes(8)[0]
+    file = quantizer.quantize(content, images, effort="fast").to_bytes()
+    darker = images - (images < 0.2) / 10  # The file clips the background.
+    by_boxes, by_values = (
+        quantizer.compare(content, file, darker, device="litert", task=task).models[0]
+        for task in (None, "none")
+    )
+    assert by_boxes.map50 >= 95 and by_boxes.advice == [] and by_values.advice
+
+
 def test_scores_that_share_an_int8_output_with_pixels_ruin_the_boxes():
     content = detectors.yolov8(unit=1 / 8)  # As large as the pixels of a real input.
     with pytest.raises(quantizer.AccuracyError, match=r"mAP50 of only .* --output-type float32"):
