@@ -64,7 +64,7 @@ def _cycles(graph: Graph, target: Target) -> int:
 
 def _nanoseconds(node: Node, costs: CostModel, cpu: Cpu, *, is_slow: bool) -> float:
     reals = [tensor for tensor in (*node.present_inputs, *node.outputs) if not is_static(tensor)]
-    types = {tensor.dtype for tensor in reals}
+    types = {tensor.dtype for tensor in reals if not tensor.is_variable}  # An int8 LSTM has an int16 cell.
     kind: TypeName = "int8" if types & {DType.INT8, DType.UINT8} else "float32"
     kind = "int16" if DType.INT16 in types else kind
     values = [abs(math.prod(tensor.shape)) for tensor in reals] or [0]
@@ -75,7 +75,7 @@ def _nanoseconds(node: Node, costs: CostModel, cpu: Cpu, *, is_slow: bool) -> fl
             return cpu.operator + cpu.moved_byte * sum(map(costs.size, node.outputs))
         return cpu.operator + max(values) * (cpu.slow_value if is_slow else cpu.value).get(kind, 0)
 
-    weights, time = node.input(1), cpu.operator
+    weights, time = node.present_inputs[1], cpu.operator
     if kind == "float32" and weights.dtype.is_integer:  # A hybrid kernel, which first quantizes its input.
         kind, time = "int8", time + values[0] * cpu.result.get("int8", 0)
     rates = cpu.depthwise_product if node.op == "DEPTHWISE_CONV_2D" else cpu.product
