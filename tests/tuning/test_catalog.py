@@ -1,24 +1,31 @@
 """For each method, a model that is clearly worse in LiteRT when that one method is left out."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 
 import quantizer
 from quantizer._algorithms.catalog import ALGORITHMS
 from quantizer._pipeline import tuning
+from quantizer._targets import load_target
+from quantizer._tuning.prices import FREE
 from tests.support.judges import worst_sqnr
 from tests.support.recurrent import lstm
 from tests.support.tuning import correlated, single, transformer, uneven_block
+
+FOR_FREE = replace(load_target("litert"), prices=FREE)  # These models are too small to pay for anything.
 
 
 def wide_pool(net, x):
     return net.pool("AVERAGE_POOL_2D", net.conv(x, 8, size=1), 12, 12)
 
 
-def far_from_zero(net, x):
+def far_from_zero(net, x, has_bias=True):
     """With two features, the weights alone cannot cancel the error that the offset brings."""
     weights = net.rng.normal(size=(64, 2))
-    return net.op("FULLY_CONNECTED", net.op("ADD", x, 10.0), weights, np.zeros(64))
+    return net.op("FULLY_CONNECTED", net.op("ADD", x, 10.0), weights, np.zeros(64) if has_bias else None)
 
 
 def residual_stream(net, x):
@@ -48,6 +55,7 @@ def step_on_few_features(net, x):
 CASES = {
     "range headroom": (uneven_block, 12, "int16x8"),
     "bias correction": (lambda: single(far_from_zero, 8, 2), 60, "w4"),
+    "new biases": (lambda: single(partial(far_from_zero, has_bias=False), 8, 2), 60, "w4"),
     "pool scales": (lambda: single(wide_pool, 1, 12, 12, 4), 100, "int8"),
     "residual streams": (lambda: single(residual_stream, 6, 16), 60, "int8"),
     "cross-layer equalization": (uneven_block, 60, "int8"),
@@ -70,7 +78,7 @@ def test_leaving_a_method_out_costs_accuracy(name, monkeypatch):
     net, model = build()
 
     def reached():
-        content = quantizer.quantize(model, net.samples(count), scheme=scheme).to_bytes()
+        content = quantizer.quantize(model, net.samples(count), scheme=scheme, target=FOR_FREE).to_bytes()
         return worst_sqnr(model, content, net.samples(100, seed=7))
 
     with_all = reached()
