@@ -20,7 +20,7 @@ RULES = {
     Constraint.TIED: "those of its inputs",
     Constraint.FIXED: "fixed",
     Constraint.WEIGHTED: "its own",
-    Constraint.RECURRENT: "[by its own rules](quantization.md)",
+    Constraint.RECURRENT: "[by its own rules](streaming.md#fused-recurrent-operators)",
 }
 
 

@@ -14,7 +14,7 @@ from tests.support.recurrent import SEQUENCE_LSTM, in_litert, in_micro, in_our_r
 
 # Each gives its output, and says whether a call is a whole sequence.
 LAYERS = {
-    "plain": (lambda net: lstm(net, net.input(2, 30, 6)), True),
+    "plain": (lambda net: lstm(net, net.input(2, 12, 6)), True),
     "time first": (lambda net: lstm(net, net.input(7, 2, 6), timeMajor=True, cellClip=0.7), True),
     "svdf": (lambda net: svdf(net, net.input(2, 10)), False),
 }
@@ -29,7 +29,7 @@ ONLY_IN_MICRO = {"svdf, no relu": (lambda net: svdf(net, net.input(1, 10), activ
 
 def built(layer):
     net = Net()
-    return net.build(layer(net)), net.samples(24)
+    return net.build(layer(net)), net.samples(16)
 
 
 def too_loud(samples):

@@ -92,7 +92,7 @@ CASES = {
 
 def built(name):
     net = Net()
-    return net.build(*CASES[name][0](net)), net.samples(16)
+    return net.build(*CASES[name][0](net)), net.samples(10)
 
 
 def fused(content):

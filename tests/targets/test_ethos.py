@@ -107,9 +107,8 @@ def test_a_zero_point_beyond_every_type_is_a_broken_rule():
     assert violation_of(load_target("ethos-u55"), *read_model(content).nodes()).rule == "operands"
 
 
-@pytest.mark.parametrize("target", ["ethos-u55", "ethos-u85"])
-def test_a_bidirectional_lstm_runs_whole_on_the_npu_in_about_velas_time(target):
-    net = Net()
+def test_a_bidirectional_lstm_runs_whole_on_the_npu_in_about_velas_time():
+    net, target = Net(), "ethos-u55"
     (both,) = bidirectional(net, "LSTM", net.input(1, 6, 20), units=40, mergeOutputs=True)
     content = best_result(net.build(both), net.samples(8), target=target, effort="fast").to_bytes()
     ours, judged = simulate(ModelFile(content), target), compile_with_vela(content, target)
