@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from quantizer._algorithms.algorithm import Algorithm
+from quantizer._algorithms.analysis.moments import draw
 from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._algorithms.layerwise import NOT_FINITE, Fit, Layer
 from quantizer._graph import Node, Tensor
@@ -14,12 +15,15 @@ from quantizer._numerics import Array, DType
 from quantizer._ops import definition_of
 from quantizer._runtime.partition import Step
 
+_PATCHES = 8192
+
 
 def correct_bias(layer: Layer, rounded_weights: Array) -> str | None:
     if layer.bias is None:
         return "it has no constant bias"
-    wanted = layer.helper.submit(_mean_result, layer, layer.exact, layer.node.input(layer.position).value)
-    correction = -_mean_result(layer, layer.quantized, rounded_weights) + wanted.result()
+    mean = _mean_result if layer.shares(0) is None else _mean_result_at_objects
+    wanted = layer.helper.submit(mean, layer, layer.exact, layer.node.input(layer.position).value)
+    correction = -mean(layer, layer.quantized, rounded_weights) + wanted.result()
     if not np.isfinite(correction).all():
         return NOT_FINITE
     node, position = layer.bias
@@ -49,6 +53,19 @@ def _mean_result(layer: Layer, runs: Runs, weights: Array) -> Array:
     rows = {key: result.reshape(-1, result.shape[-1]) for key, result in results.items()}
     total = sum(each.sum(0, np.float64) for each in rows.values())
     return np.asarray(total / max(sum(len(rows[key]) * count for key, count in counts.items()), 1))
+
+
+def _mean_result_at_objects(layer: Layer, runs: Runs, weights: Array) -> Array:
+    """The same over patches that are drawn by their shares. Both models get the same draw."""
+    as_matmul, generator, means = definition_of(layer.node).as_matmul, np.random.default_rng(0), []
+    assert as_matmul
+    for run in range(len(runs.frames)):
+        values = runs.read(layer.node, layer.source, run)
+        view = as_matmul(layer.node, values.shape)
+        count = view.positions(values.shape)
+        positions = draw(count, min(_PATCHES // len(runs.frames) + 1, count), layer.shares(run), generator)
+        means.append(view.by_group(view.patches([values], positions)[0].mean(0, np.float64, keepdims=True)))
+    return np.ravel(np.mean(means, 0) @ view.matrices(weights))
 
 
 def products_of(node: Node, position: int, weights: Array) -> Step:

@@ -1,6 +1,7 @@
 """Every accuracy method, in the order in which they are tried."""
 
 from quantizer._algorithms.bias_correction import BIAS_CORRECTION, NEW_BIASES
+from quantizer._algorithms.box_decoding import BOX_DECODING
 from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZATION
 from quantizer._algorithms.gated_activations import GATED_ACTIVATIONS
 from quantizer._algorithms.gptq import GPTQ
@@ -17,6 +18,7 @@ from quantizer._algorithms.smoothquant import SMOOTHQUANT
 ALGORITHMS = [
     LSTM_ROUNDING,
     RANGE_HEADROOM,
+    BOX_DECODING,  # A coarse head would hide what the other methods gain.
     BIAS_CORRECTION,  # Early, and anew in every later trial: the error of the biases would hide all others.
     NEW_BIASES,
     POOL_SCALES,
@@ -25,6 +27,7 @@ ALGORITHMS = [
     GATED_ACTIVATIONS,
     SMOOTHQUANT,
     MSE_CLIPPING,
+    BOX_DECODING,  # If it was left out, since their noise hid its own gain.
     LEAST_SQUARES,
     GPTQ,
 ]

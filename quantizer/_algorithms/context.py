@@ -11,6 +11,9 @@ from quantizer._data import Sample
 
 ENOUGH_SAMPLES = 40  # From here on, a few more hardly change a range.
 QUICK_SAMPLES = 16
+# The bytes of activations that a pass over a detector may go through. Each image has thousands of patches.
+QUICK_WORK, BACKWARD_WORK, FITTING_WORK = 7e8, 1.5e9, 2.4e9
+_MOST_COUNTED_BYTES = 175_000_000  # So that the largest still get 4, 8 and 13 samples.
 _UNSEEN = 6
 FEWEST_RARE = 5  # Fewer unusual samples are outliers, and no kind of event.
 _FAR_BEYOND = 2.0
@@ -34,11 +37,20 @@ class Context:
     caution: Caution = Caution()
     saw_more: bool = False  # Calibration saw samples that were not kept, and so nobody can judge by them.
     boxes: BoxObjective | None = None  # For a detector.
+    sample_bytes: int = 0  # Of a detector's activations. Its large images make each pass slow.
 
     def quick(self) -> "Context":
         """With only the first few samples of each signature."""
         counts: dict[str | None, Iterator[int]] = defaultdict(count)
-        return replace(self, samples=[s for s in self.samples if next(counts[s.entry.key]) < QUICK_SAMPLES])
+        most = min(QUICK_SAMPLES, self.affordable(QUICK_WORK))
+        return replace(self, samples=[s for s in self.samples if next(counts[s.entry.key]) < most])
+
+    def affordable(self, work: float) -> int:
+        """How many samples a pass may take, if it has time for this many bytes at the default effort."""
+        if not self.sample_bytes:
+            return len(self.samples)
+        counted = min(self.sample_bytes, _MOST_COUNTED_BYTES)
+        return max(int(work / counted * self.backward_passes / QUICK_SAMPLES), 1)
 
     @property
     def has_rare_events(self) -> bool:

@@ -12,10 +12,10 @@ import numpy as np
 from quantizer._algorithms.algorithm import Algorithm, Applied, layers_in_bodies
 from quantizer._algorithms.analysis.channels import FIXED, Channels, absorbs_factors
 from quantizer._algorithms.analysis.survey import Profile, survey
-from quantizer._algorithms.analysis.visibility import visible_bounds
+from quantizer._algorithms.analysis.visibility import is_channel_scaling, visible_bounds
 from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._algorithms.context import Context
-from quantizer._graph import Graph, Node, Tensor
+from quantizer._graph import Graph, Node, Tensor, Use
 from quantizer._interpreter.floats import by_graph, is_activation, trace_each
 from quantizer._interpreter.rounding import rounding_params
 from quantizer._numerics import Array, Range
@@ -24,6 +24,7 @@ from quantizer._ops import definition_of
 from quantizer._planning import Plan
 
 DIVISOR_STEPS = 127  # So that int8 weights with one scale can hold all divisors exactly.
+_FEWEST_STEPS, _LEAST_DIVISOR, _SIDES = 4, 2**-10, 16
 _TINY = 1e-200  # So that a channel on which nothing depends divides nothing by zero.
 
 
@@ -60,6 +61,7 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
             if np.shape(low) in ((), profile.low.shape[-1:]):
                 profile.low, profile.high = np.maximum(profile.low, low), np.minimum(profile.high, high)
         divisors = _choose_divisors(channels, profiles, unexplained, plan, own)
+        divisors = _storable(divisors, channels, plan, candidate.plan)
         _rescale(graph, channels, divisors, values)
         for tensor, profile in profiles.items():
             candidate.plan.observed[tensor] = _moved(plan.observed[tensor], profile, divisors[free[tensor]])
@@ -88,7 +90,7 @@ def _choose_divisors(
         if tensor in channels.capped:
             np.maximum.at(least, numbers, reach / 6)
         if (params := rounding_params(tensor, plan)) and reach.any():
-            fill = reach.astype(np.float64) / reach.max()
+            fill = _fills(profile, unexplained[tensor])
             step = (profile.high.max() - profile.low.min()) / 2**params.dtype.bits
             cost = profile.weight.ravel() * float(step) ** 2 + _TINY
             # Of the tensors that share a channel, the noisiest have the most say in how full it is.
@@ -101,7 +103,43 @@ def _choose_divisors(
     squares = np.sqrt(fills[seen] / votes[seen]) + context.caution.headroom * budgets[seen] / costs[seen]
     divisors[seen] = context.margin * np.maximum(np.sqrt(squares), least[seen])
     divisors[: FIXED + 1] = 1
-    return np.asarray(np.clip(np.ceil(divisors * DIVISOR_STEPS), 2, DIVISOR_STEPS) / DIVISOR_STEPS)
+    return np.minimum(divisors, 1)
+
+
+def _fills(profile: Profile, unexplained: float) -> Array:
+    """The share of the tensor's range that each channel takes, at the end that it comes nearer to.
+
+    Channels that are stretched can widen the shorter side of the range, as far as that lowers the noise.
+    """
+    below, above = (
+        np.abs(end, dtype=np.float64).ravel() + unexplained * end.any() for end in (profile.low, profile.high)
+    )
+    shorter, longer = sorted((below, above), key=np.max)
+    if not shorter.any():
+        return np.asarray(longer / (longer.max() or 1))
+    sides = np.geomspace(shorter.max(), longer.max(), _SIDES)[:, None]
+    fills = np.maximum(longer / longer.max(), shorter / sides)
+    noise = np.square((sides + longer.max()) * fills) @ (profile.weight.ravel() + _TINY)
+    return np.asarray(fills[noise.argmin()])
+
+
+def _storable(divisors: Array, channels: Channels, solved: Plan, plan: Plan) -> Array:
+    """A gate whose weights have one scale holds only multiples of a step. Those of very narrow channels
+    are worth a scale for each channel, if the layer in front has that.
+    """
+    stepped = np.maximum(np.ceil(divisors * DIVISOR_STEPS), 2) / DIVISOR_STEPS
+    gates = {node: numbers for node, numbers in channels.taken_in.items() if is_channel_scaling(node)}
+    is_free = np.zeros(len(divisors), bool)
+    for gate, numbers in gates.items():
+        layer = gate.input(0).producer
+        read = solved.reads.get(Use(layer, 1)) if layer else None
+        if read and read.params.is_per_axis and divisors[numbers].min() < _FEWEST_STEPS / DIVISOR_STEPS:
+            is_free[numbers] = True
+    for gate, numbers in gates.items():
+        if is_free[numbers].any() and gate in plan.weight_params:
+            del plan.weight_params[gate]
+            plan.choices.granularities.pop(gate, None)
+    return np.where(is_free, np.maximum(divisors, _LEAST_DIVISOR), stepped)
 
 
 def _rescale(graph: Graph, channels: Channels, divisors: Array, values: dict[Tensor, Array]) -> None:

@@ -8,11 +8,14 @@ The gate gets a layer of its own that undoes each channel's factor, and the prod
           '---------------'                 '-------------------------------'
 """
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from quantizer._algorithms.algorithm import WORTH_AN_OPERATOR_DB, Algorithm, Applied
 from quantizer._algorithms.analysis.channels import absorbs_factors
-from quantizer._algorithms.analysis.visibility import gate_of
+from quantizer._algorithms.analysis.visibility import GATE_SHUT, gate_of
 from quantizer._algorithms.candidate import Candidate, depthwise_node, set_constant
 from quantizer._algorithms.context import Context
 from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZATION, DIVISOR_STEPS
@@ -20,6 +23,7 @@ from quantizer._graph import Graph, Node
 from quantizer._graph.interface import entry_graphs
 from quantizer._numerics import DType, QParams, Range
 from quantizer._numerics.statistics import Observed
+from quantizer._ops import definition_of
 from quantizer._ops.integer import Activation
 from quantizer._passes.editing import replace_node
 from quantizer._planning import Plan
@@ -62,8 +66,9 @@ def _gated_activation(graph: Graph, layer: Node, plan: Plan) -> Node | None:
 
 def _open(graph: Graph, layer: Node, activation: Node, plan: Plan) -> bool:
     source, is_hard = layer.output, activation.op == "HARD_SWISH"
+    reach = definition_of(activation).flat_outside
     gate = source.clone(name=f"{activation.name}/gate")
-    plan.observed[gate] = Observed.spanning(Range(0, 6)) if is_hard else plan.observed[source]
+    plan.observed[gate] = Observed.spanning(Range(0, 6)) if is_hard else _within(plan.observed[source], reach)
     weight, bias, clamp = (6, 3, Activation.RELU6) if is_hard else (1, 0, Activation.NONE)
     weights = np.full((1, 1, 1, source.shape[3]), weight)
     scaling = depthwise_node(source, gate, weights, bias, fused_activation_function=int(clamp))
@@ -81,7 +86,14 @@ def _open(graph: Graph, layer: Node, activation: Node, plan: Plan) -> bool:
     else:
         graph.add(scaling, before=activation)
         graph.set_input(activation, 0, gate)
+        plan.observed[source] = _within(plan.observed[source], Range(GATE_SHUT, math.inf))
     return True
+
+
+def _within(seen: Observed, visible: Range) -> Observed:
+    """Nothing beyond `visible` is told apart."""
+    low, high = (min(max(end, visible.low), visible.high) for end in seen.chosen)
+    return replace(seen, chosen=Range(low, high)) if low < high else seen
 
 
 GATED_ACTIVATIONS = Algorithm(

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quantizer._algorithms.algorithm import Applied
-from quantizer._algorithms.analysis.moments import Moments, Pairs, gather_moments
+from quantizer._algorithms.analysis.attention import Attention
+from quantizer._algorithms.analysis.moments import Moments, Pairs, Shares, gather_moments
 from quantizer._algorithms.candidate import Candidate
-from quantizer._algorithms.context import Context
+from quantizer._algorithms.context import FITTING_WORK, Context
 from quantizer._graph import Buffer, Graph, Node, Tensor, Use
 from quantizer._interpreter.lockstep import Runs, interpret
 from quantizer._interpreter.rounding import rounded
@@ -48,6 +49,7 @@ class Layer:
     exact: Runs
     quantized: Runs
     helper: Executor  # A second thread.
+    shares: Shares
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class _Matrix:
 class _Fitter:
     def __init__(self, candidate: Candidate, fit: Fit, context: Context, helper: Executor) -> None:
         self._candidate, self._fit, self._context, self._helper = candidate, fit, context, helper
+        self._samples = context.samples[: context.affordable(FITTING_WORK)]
+        self._attention = context.boxes and Attention(candidate.model, self._samples, context.boxes.detector)
         self._plan, self._skipped = candidate.solved(), dict[Node, str]()
         self._uses = {node: use for node in candidate.model.nodes() if (use := self._weights_use(node))}
         self._matrices: dict[Node, _Matrix] = {}
@@ -111,7 +115,7 @@ class _Fitter:
 
     def run(self) -> dict[Node, str]:
         """Gives the skipped layers. Shared weights take a pass of their own, since all their uses count."""
-        model, samples = self._candidate.model, self._context.samples
+        model, samples = self._candidate.model, self._samples
         self._skipped |= dict.fromkeys(self._matrices, "no sample reaches it")
         if self._shared and self._fit.weights:
             interpret(model, samples, None, self._measure_shared)
@@ -137,7 +141,14 @@ class _Fitter:
         bias = _bias_use(graph, use) if self._fit.biases else None
         if bias and not (self._fit.adds_biases or bias.node.optional_input(bias.position)):
             bias = None
-        return Layer(graph, node, use.position, _source(use), bias, exact, quantized, self._helper)
+
+        def shares(run: int) -> Array | None:
+            attention = self._attention
+            return (
+                attention.shares(run, node.output.shape) if attention and graph is attention.graph else None
+            )
+
+        return Layer(graph, node, use.position, _source(use), bias, exact, quantized, self._helper, shares)
 
     def _measure_shared(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> None:
         """The layers in front are not fitted yet, so only the rounding of the layer's own input counts."""
@@ -159,7 +170,7 @@ class _Fitter:
         if (features := view.matrices(matrix.values).shape[1]) ** 2 > most_products:
             view = BlockView(view, features, min(max(most_products // features, 1), _LARGEST_BLOCK))
         matrices = view.matrices(matrix.values)
-        if (moments := gather_moments(view, matrices, shapes, pair_in, self._helper)) is None:
+        if (moments := gather_moments(view, matrices, shapes, pair_in, layer.shares, self._helper)) is None:
             return
         moments = moments.about_zero(is_mean_corrected=layer.bias is not None)
         if not np.isfinite(moments.inputs.sum() + moments.errors.sum()):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer._algorithms.algorithm import Algorithm, Applied, layers_in_bodies
-from quantizer._algorithms.analysis.visibility import softmax_behind, visible_bounds
+from quantizer._algorithms.analysis.visibility import is_channel_scaling, softmax_behind, visible_bounds
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Tensor
@@ -14,9 +14,12 @@ from quantizer._interpreter.floats import by_graph, is_activation, trace_each
 from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._ops import Trait, has_trait
+from quantizer._ops.curves import LOGISTIC_REACH
 from quantizer._planning import Plan
+from quantizer._planning.support import fixed_params
 
 _BINS = 4096
+_MOST_VALUES = 2**21  # In one histogram. Of a larger tensor, only some pixels are counted.
 _SHARES = np.geomspace(1, 0.25, 28)  # Of each end of the range, to try.
 _MARGIN = 2.0  # For samples whose best score is lower than any that was seen.
 
@@ -33,20 +36,36 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
                 if tensor.producer and has_trait(tensor.producer, Trait.LAYOUT)
                 else None
             )
+            if _is_settled(graph, tensor, plan):
+                continue
             if source in origins and source and graph.consumer_count(source) == 1:
                 origins[tensor] = origins[source]
             else:
-                origins[tensor], choosers[tensor] = tensor, _chooser(graph, tensor, plan.range_of(tensor))
+                span = _visible_span(graph, tensor, plan, context)
+                origins[tensor], choosers[tensor] = tensor, _chooser(graph, tensor, span)
     skipped = layers_in_bodies(candidate.model, plan)
     if not choosers:
         return Applied(None, skipped)
     for tensor, array in trace_each(candidate.model, context.samples, choosers):
         if array.size:
-            choosers[tensor].add(array)
+            choosers[tensor].add(array, len(context.samples))
     spans = {tensor: chooser.choose(context) for tensor, chooser in choosers.items()}
     for tensor, origin in origins.items():
         candidate.plan.observed[tensor] = replace(plan.observed[tensor], chosen=spans[origin])
     return Applied(candidate, skipped)
+
+
+def _is_settled(graph: Graph, tensor: Tensor, plan: Plan) -> bool:
+    """The two tensors of a swish's gate: its LOGISTIC fixes one, and has set the range of the other."""
+    node = tensor.producer
+    if node and node in plan.types and plan.types[node].bits == 8 and fixed_params(node, plan):
+        return True
+    (low, high), span = visible_bounds(graph, tensor), plan.range_of(tensor)
+    return (
+        node is not None
+        and is_channel_scaling(node)
+        and -np.inf < np.min(low) <= span.low < span.high <= np.max(high) < np.inf
+    )
 
 
 def adjustable_tensors(graph: Graph, plan: Plan) -> dict[Tensor, int]:
@@ -70,6 +89,16 @@ def _given_as_codes(graph: Graph, plan: Plan) -> set[Tensor]:
     return given
 
 
+def _visible_span(graph: Graph, tensor: Tensor, plan: Plan, context: Context) -> Range:
+    """A detector of one class may return logits, whose LOGISTIC the caller computes."""
+    span, head = plan.range_of(tensor), context.boxes and context.boxes.dense
+    if head and head.has_logits and head.class_columns.total == 1:
+        position = head.class_columns.position
+        if (graph, position) in plan.returns and tensor is graph.outputs[position]:
+            return Range(*(min(max(end, -LOGISTIC_REACH), LOGISTIC_REACH) for end in span))
+    return span
+
+
 def _chooser(graph: Graph, tensor: Tensor, span: Range) -> "_Histogram | _Scores":
     if (softmax := softmax_behind(graph, tensor)) and softmax.options.get("beta", 1.0) > 0:
         return _Scores(span, softmax.options.get("beta", 1.0))
@@ -84,7 +113,7 @@ class _Scores:
     def __init__(self, span: Range, beta: float) -> None:
         self._span, self._beta, self._floor = span, beta, math.inf
 
-    def add(self, values: Array) -> None:
+    def add(self, values: Array, samples: int) -> None:
         # Even if all the other scores are raised to the floor, together they stay under half a code.
         reach = (math.log(values.shape[-1] * 2**9) + _MARGIN) / self._beta
         self._floor = min(self._floor, float(values.max(-1).min()) - reach)
@@ -99,13 +128,16 @@ class _Histogram:
     def __init__(self, span: Range, floor: Array | float) -> None:
         """`floor` may have an entry for each channel, below which nothing is told apart."""
         self._span, self._floor = span, floor
-        self._step = span.width / _BINS
+        self._step, self._generator = span.width / _BINS, np.random.default_rng(0)
         self._first = math.floor(min(span.low, 0) / self._step)  # Zero is the middle of a bin.
         self._counts = np.zeros(_BINS + 2, np.int64)
         self._count(np.array(span, np.float32))  # Calibration saw these, if perhaps in other samples.
         self._ends = self._counts.copy()
 
-    def add(self, values: Array) -> None:
+    def add(self, values: Array, samples: int) -> None:
+        if (share := _MOST_VALUES / samples / values.size) < 1 / 2 and values.ndim > 1:
+            rows = values.reshape(-1, values.shape[-1])
+            values = rows[self._generator.integers(len(rows), size=math.ceil(share * len(rows)))]
         self._count(np.maximum(values, self._floor, dtype=np.float32) if np.ndim(self._floor) else values)
 
     def _count(self, values: Array) -> None:

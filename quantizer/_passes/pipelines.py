@@ -34,6 +34,7 @@ def _simplifications(model: Model) -> list[Pass]:
         reshapes.merge_reshapes,
         layout.push_transposes,
         layout.fold_padding,
+        layout.merge_focus,
         cleanup.remove_dead_code,
         reshapes.absorb_reshapes,
         partial(fusion.fuse_constant_arithmetic, shared=shared),

@@ -36,6 +36,7 @@ _log = logging.getLogger(__name__)
 EFFORTS = ("fast", "default", "max")
 _BACKWARD_PASSES = {"fast": 16, "default": 16, "max": 64}
 _REPLAYS = 4
+_SLOW_BYTES, _ENOUGH_IMAGES = 32_000_000, 24
 _WORTH_RAISING_DB = 3.0  # Where the goal is out of reach. Of what can be had, the last third of it is left.
 
 
@@ -46,6 +47,7 @@ class Attempt:
     start: Candidate
     tuned: Tuned
     types: Types = field(default_factory=dict)  # Raised by the search. Nodes of `tuned.candidate`.
+    leaves_out: bool = False  # The held-out samples have set no range and no weight.
 
 
 @dataclass(frozen=True)
@@ -131,8 +133,11 @@ class Tuner:
         # With few samples, the choices must allow for what the ranges clip, and the file must use them all.
         is_ample, scorer = self._parts.is_ample, self._scorer(start)
         context = scorer.context(_BACKWARD_PASSES[self._effort])
+        # A detector's passes are too slow to repeat for an honest figure, so it leaves those samples out.
+        leaves_out = context.sample_bytes > _SLOW_BYTES and len(context.samples) >= _ENOUGH_IMAGES
+        first = start if is_ample and not leaves_out else RangesSet(start, self._parts).undone()
         tuned = tune(
-            start if is_ample else RangesSet(start, self._parts).undone(),
+            first,
             context,
             scorer,
             self._methods,
@@ -140,6 +145,8 @@ class Tuner:
             market=self._market,
         )
         tuned = trade(tuned, context, scorer, self._market)
+        if leaves_out:
+            return Attempt(start, tuned, leaves_out=True)
         return Attempt(start, tuned if is_ample else tuned.repeated(start, self._with_all(context)))
 
     def _scorer(self, candidate: Candidate) -> HoldoutScorer:
@@ -247,6 +254,8 @@ class Tuner:
         parts, tuned = self._parts, attempt.tuned
         if file.plan.needs_data and (self._obstacle or not parts.fitted):
             return None
+        if attempt.leaves_out and not attempt.types:
+            return file, parts.typical(parts.held_out)
         ranges, held_out = RangesSet(attempt.start, parts), parts.typical(parts.held_out)
         is_fitted_on_all = not parts.is_ample and (tuned.steps or tuned.fit != Fit())
         if not is_fitted_on_all and len(ranges.setting_none) >= min(len(held_out), 2 * FEWEST_FOR_A_FIGURE):

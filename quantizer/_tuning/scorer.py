@@ -21,7 +21,7 @@ from quantizer._evaluation.heads import add_outputs
 from quantizer._evaluation.judge import Judgement
 from quantizer._evaluation.sums import Slice
 from quantizer._graph import Model, entry_points
-from quantizer._interpreter.floats import is_activation, trace
+from quantizer._interpreter.floats import bytes_of, is_activation, trace
 from quantizer._numerics import Array
 from quantizer._planning import Plan
 from quantizer._tuning.holdout import Split
@@ -91,6 +91,8 @@ class HoldoutScorer:
             ]
         self._detected = [detector_arrays(main.graph, values) for values in traced if detector]
         self._boxes = BoxObjective.of(detector, self.samples, self._detected) if detector else None
+        activations = (t for node in model.nodes() for t in node.outputs if detector and is_activation(t))
+        self._sample_bytes = sum(map(bytes_of, activations))
         if self._boxes:
             self.heads[main.key] = [
                 replace(scored, holds_boxes=head.position in self._boxes.detector.positions)
@@ -106,6 +108,7 @@ class HoldoutScorer:
             backward_passes,
             saw_more=self._parts.saw_more,
             boxes=self._boxes,
+            sample_bytes=self._sample_bytes,
         )
 
     def emphasize(self, judgements: Iterable[Judgement]) -> None:

@@ -95,6 +95,20 @@ def test_a_maximum_takes_in_only_padding_that_never_wins(fill, is_folded):
     assert ("PADV2" not in optimized(net, net.pool("MAX_POOL_2D", x, 3, 1)).names) == is_folded
 
 
+@pytest.mark.parametrize("is_channels_first", [True, False])
+@pytest.mark.parametrize(("corners", "is_merged"), [("00 10 01 11", True), ("00 10 01 01", False)])
+def test_a_focus_layer_becomes_the_stride_of_its_convolution(is_channels_first, corners, is_merged):
+    net, order = Net(), TO_NCHW if is_channels_first else [0, 1, 2, 3]
+    x = net.input(*np.take([1, 8, 6, 3], order))
+    begins = (np.take([0, int(y), int(x), 0], order) for y, x in corners.split())
+    parts = [
+        net.op("STRIDED_SLICE", x, at, x.shape, np.take([1, 2, 2, 1], order), beginMask=0) for at in begins
+    ]
+    joined = net.concat(*parts, axis=order.index(3))
+    result = conv(net, joined, 4, 3) if is_channels_first else net.conv(joined, 4)
+    assert ("STRIDED_SLICE" not in optimized(net, result).names) == is_merged
+
+
 def test_layers_are_compared_across_layouts():
     net = Net()
     x = conv(net, silu(net, conv(net, net.input(1, 3, 4, 4), 4)), 2)

@@ -3,16 +3,20 @@
 import numpy as np
 import pytest
 
+import quantizer
+from quantizer._algorithms.analysis.attention import Attention
 from quantizer._algorithms.analysis.sensitivity import sensitivities
 from quantizer._algorithms.candidate import Candidate
 from quantizer._data import Sample
+from quantizer._evaluation.detection.boxes import iou
 from quantizer._evaluation.detection.recognition import recognize
+from quantizer._formats import read_model
 from quantizer._graph import entry_points
 from quantizer._interpreter import floats, recomputing
 from quantizer._tuning.holdout import split
 from quantizer._tuning.scorer import HoldoutScorer
 from tests.support import detectors
-from tests.support.judges import LiteRT
+from tests.support.judges import LiteRT, Parsed
 from tests.support.planning import calibrated
 
 HEADS = {
@@ -41,6 +45,29 @@ def test_gradients_predict_what_a_change_of_the_image_costs_the_boxes(build):
     before, after = (LiteRT(content).raw([sample.arrays[0] + step]) for step in (0, change))
     measured = context.boxes.noise(sample, before, after)
     assert 0.5 < predicted / measured < 2
+
+
+def test_layers_are_fitted_where_the_objects_are():
+    candidate, context = detector_of(detectors.yolov8())
+    shares = Attention(candidate.model, context.samples[:1], context.boxes.detector).shares(0, (1, 64, 64, 8))
+    is_object = context.samples[0].arrays[0].max(-1).ravel() > 0.5
+    assert shares.sum() == pytest.approx(1)
+    assert shares[is_object].mean() > 3 * shares[~is_object].mean()
+    assert shares.min() > 0
+
+
+@pytest.mark.parametrize("head", ["yolov5", "yolov8", "yolov8 in pixels"])
+def test_a_detector_keeps_its_boxes_with_all_its_layers_in_int8(head):
+    content, images = HEADS[head](), detectors.scenes(60)[0]
+    result = quantizer.quantize(content, images[:30]).to_bytes()
+    assert "CONV_2D" not in Parsed(result).reading("float32")
+    detector = recognize(read_model(content))
+    exact, ours = LiteRT(content), LiteRT(result)
+    overlaps = []
+    for image in images[30:, None]:
+        wanted, got = (detector.boxes(each.raw([image])) for each in (exact, ours))
+        overlaps += iou(wanted.confident().corners[:, None], got.corners).max(1).tolist()
+    assert np.mean(overlaps) > 0.97
 
 
 def test_a_model_that_is_too_large_to_hold_gets_the_same_gradients(monkeypatch):

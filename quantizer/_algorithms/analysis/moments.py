@@ -18,6 +18,7 @@ _LEAST_DAMPING, _DORMANT = 1e-3, 0.1
 
 
 Pairs = Callable[[int], tuple[Array, Array]]  # A sample's input in the float model and in the quantized one.
+Shares = Callable[[int], Array | None]  # How much each patch of a sample counts. None: all alike.
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,20 @@ class Moments:
         return damped
 
 
+def draw(count: int, size: int, shares: Array | None, generator: np.random.Generator) -> Array:
+    """The positions of some patches. One with a large share can come several times."""
+    if shares is None or len(shares) != count:
+        return generator.choice(count, size, replace=False)
+    return np.searchsorted(np.cumsum(shares[:-1]), (np.arange(size) + generator.random(size)) / size)
+
+
 def gather_moments(
-    layer: MatmulView, matrices: Array, shapes: Sequence[Shape], pairs: Pairs, helper: Executor
+    layer: MatmulView,
+    matrices: Array,
+    shapes: Sequence[Shape],
+    pairs: Pairs,
+    shares: Shares,
+    helper: Executor,
 ) -> Moments | None:
     """Over patches drawn from every sample. None if the input is always empty."""
     groups, features, _ = matrices.shape
@@ -81,7 +94,7 @@ def gather_moments(
     wanted = max(_PATCHES_PER_FEATURE * features, _FEWEST_PATCHES // min(groups, 8))
     share, generator = min(wanted / sum(available), 1), np.random.default_rng(0)
     drawn = [
-        (sample, generator.choice(count, math.ceil(count * share), replace=False))
+        (sample, draw(count, math.ceil(count * share), shares(sample), generator))
         for sample, count in enumerate(available)
         if count
     ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer._algorithms.analysis.sensitivity import sensitivities
-from quantizer._algorithms.context import Context
+from quantizer._algorithms.context import BACKWARD_WORK, Context
 from quantizer._graph import Model, Tensor
 from quantizer._interpreter.floats import trace_each
 from quantizer._numerics import Array, Shape
@@ -29,7 +29,7 @@ def survey(model: Model, shapes: Mapping[Tensor, Shape], context: Context) -> di
         tensor: Profile(np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape))
         for tensor, shape in shapes.items()
     }
-    first = samples[: context.backward_passes]
+    first = samples[: min(context.backward_passes, context.affordable(BACKWARD_WORK))]
 
     def widen(tensor: Tensor, values: Array) -> None:
         profile = profiles[tensor]

@@ -11,6 +11,8 @@ from quantizer._ops.definition import EVERYTHING
 from quantizer._ops.integer import fused_activation
 from quantizer._passes.editing import is_plain_float
 
+GATE_SHUT = -LOGISTIC_REACH - 0.5  # Where a LOGISTIC's first code, which is zero, begins.
+
 Bounds = tuple[Array | float, Array | float]  # Numbers, or one for each channel.
 
 
@@ -41,7 +43,8 @@ def keeps_channels(node: Node) -> bool:
 
 
 def _flat_outside(graph: Graph, node: Node) -> Range:
-    if has_trait(node, Trait.LAYOUT) and graph.consumer_count(node.output) == 1 and node.output.consumers:
+    moves = has_trait(node, Trait.LAYOUT) or node.op == "CONCATENATION"
+    if moves and graph.consumer_count(node.output) == 1 and node.output.consumers:
         return _flat_outside(graph, node.output.consumers[0])
     return definition_of(node).flat_outside
 
@@ -53,14 +56,14 @@ def gate_of(product: Node, tensor: Tensor) -> list[Node]:
     source = others[0] if len(others) == 1 else None
     while source is not tensor:
         node = source.producer if source else None
-        if node is None or len(path) == 2 or not (node.op == "LOGISTIC" or _is_channel_scaling(node)):
+        if node is None or len(path) == 2 or not (node.op == "LOGISTIC" or is_channel_scaling(node)):
             return []
         path.insert(0, node)
         source = node.input(0)
     return path
 
 
-def _is_channel_scaling(node: Node) -> bool:
+def is_channel_scaling(node: Node) -> bool:
     return (
         node.op == "DEPTHWISE_CONV_2D"
         and node.input(1).shape == (1, 1, 1, node.input(0).shape[-1])
@@ -77,7 +80,7 @@ def _closing_point(graph: Graph, tensor: Tensor) -> Array | float | None:
         return None
     first, activation = path[0], fused_activation(path[-1])
     if path[-1].op == "LOGISTIC":
-        shut = -LOGISTIC_REACH - 0.5  # Where the first code, which is zero, begins.
+        shut = GATE_SHUT
     elif activation and activation.bounds.low == 0:
         shut = 0.0
     else:
