@@ -143,10 +143,10 @@ class RoutineBuilder(Builder):
             return Value(self._text, I32, 0, "%first"), Value(self._text, I32, 0, "%stop")
         return 0, count
 
-    def cursor(self, start: Pointer) -> Cursor:
+    def cursor(self, start: Pointer, kind: type[Cursor] = Cursor) -> Cursor:
         slot = self._text.name()
         self._entry.append(f"{slot} = alloca ptr")
-        return Cursor(self._text, slot, start)
+        return kind(self._text, slot, start)
 
     def repeat(self, count: Index, *cursors: Cursor) -> Iterator[None]:
         """A loop that counts down, which takes one register. A count known only at run time is not 0."""

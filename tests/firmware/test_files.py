@@ -144,3 +144,41 @@ def test_the_files_for_tflite_micro(classifier, tmp_path):
     assert all(
         part in resolver for part in ("Resolver<2>", "resolver.AddFullyConnected()", "resolver.AddSoftmax()")
     )
+
+
+# tflite-micro's C++ library is in no package. These are the declarations that the generated code relies on.
+INTERPRETER = """
+#pragma once
+#include <cstddef>
+#include <cstdint>
+enum TfLiteStatus { kTfLiteOk, kTfLiteError };
+struct TfLiteTensor { union { void *data; } data; };
+namespace tflite {
+struct Model; struct MicroOpResolver {};
+const Model *GetModel(const void *);
+template <unsigned> struct MicroMutableOpResolver : MicroOpResolver {
+  TfLiteStatus AddAdd(), AddMul(), AddCallOnce(), AddVarHandle(), AddReadVariable(), AddAssignVariable();
+};
+struct MicroAllocator { static MicroAllocator *Create(uint8_t *, size_t); };
+struct MicroResourceVariables { static MicroResourceVariables *Create(MicroAllocator *, int); };
+struct MicroInterpreter {
+  MicroInterpreter(const Model *, const MicroOpResolver &, MicroAllocator *,
+                   MicroResourceVariables * = nullptr);
+  TfLiteStatus AllocateTensors(), Invoke();
+  TfLiteTensor *input(size_t), *output(size_t);
+};
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+def test_the_interpreter_wrapper_is_valid_cpp(tmp_path):
+    net = Net()
+    quantizer.compile(net.build(programs.variable(net)), format="tflite-micro").save(tmp_path)
+    headers = tmp_path / "tensorflow/lite/micro"
+    headers.mkdir(parents=True)
+    (headers / "micro_mutable_op_resolver.h").write_text(INTERPRETER)
+    for name in ("micro_interpreter.h", "micro_resource_variable.h"):
+        (headers / name).touch()
+    call(tmp_path, "c++", "-std=c++17", *STRICT, "-I.", "-fsyntax-only", "model.cc", "model_self_test.c")
+    assert "Create(allocator, 1)" in (tmp_path / "model.cc").read_text()

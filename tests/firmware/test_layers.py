@@ -1,13 +1,26 @@
 """Each core's inner loops, on layers of odd sizes. Every byte equals tflite-micro's."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
+import quantizer
 from tests.support import layers
 from tests.support.boards import assert_cases_hold, micro_case, quantized_case
 from tests.support.net import RELU, SAME, Net
 
+
+def with_int4_weights(net, dtype, rows=4, depth=37, channels=9):
+    x = net.input(rows, depth, dtype=dtype, q=(0.1, 3))
+    weights = net.const(net.rng.integers(-8, 8, (channels, depth)), "int4", q=(0.1, 0))
+    bias = net.const(net.rng.integers(-999, 999, channels), q=(0.01, 0))
+    return net.op("FULLY_CONNECTED", x, weights, bias, shape=(rows, channels), q=(0.4, -5), keepNumDims=False)
+
+
 BUILDERS = [
+    (with_int4_weights, "int8"),
+    (partial(with_int4_weights, rows=1), "int8"),
     *[(layers.convolution, "int8")] * 3,
     *[(layers.depthwise, "int8")] * 3,
     *((build, "int16") for build in (layers.convolution, layers.depthwise, layers.fully_connected)),
@@ -43,6 +56,12 @@ def test_the_other_cores_and_the_soft_float_abi(cpu, float_abi, tmp_path):
     to_int8 = layers.conversion("QUANTIZE", "float32", "int8")
     builders = [(layers.fully_connected, "int8"), (lambda net, _: to_int8(net), "int8")]
     assert_cases_hold(tmp_path, cpu, [random_case(7, builders)], float_abi)
+
+
+def test_int4_weights_stay_two_to_a_byte():
+    net = Net()
+    content = net.build(with_int4_weights(net, "int8", depth=256, channels=64))
+    assert quantizer.compile(content, "cortex-m4").flash_bytes < 0.6 * 256 * 64
 
 
 def extreme_layer(net, code, weights, scales, bias, dtype="int8", activation=0):

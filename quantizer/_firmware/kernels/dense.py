@@ -4,6 +4,7 @@ import numpy as np
 
 from quantizer._firmware.geometry import Axis
 from quantizer._firmware.isa import Unit
+from quantizer._firmware.kernels import nibbles
 from quantizer._firmware.kernels.copying import alignment, copy_bytes, fill_bytes, store_first_bytes
 from quantizer._firmware.kernels.cores import tile_for
 from quantizer._firmware.kernels.layers import Layer, layer_of
@@ -59,7 +60,8 @@ class Convolution:
         self._group_channels = layer.channels // self._groups
         self._is_pointwise = rows.is_identity and columns.is_identity and self._groups == 1
         self._pixels = rows.steps * columns.steps
-        self._tile = tile_for(emit, layer, columns.steps if emit.in_strips else self._pixels)
+        self._halves = nibbles.in_upper_halves(layer)
+        self._tile = tile_for(emit, self._halves or layer, columns.steps if emit.in_strips else self._pixels)
         self._requantizer = requantizer_for(emit, layer, self._tile.lanes)
         self._align = alignment(self._group_depth * self._size)
         emit.reads_past_end |= self._tile.depth > layer.weights.shape[1]
@@ -83,14 +85,16 @@ class Convolution:
                     is_even = (layer.columns.steps if emit.in_strips else self._pixels) % tile.pixels == 0
                     first = at if is_even else emit.index(at).minimum(end - tile.pixels)
                     patches = self._patches(inputs, first, gathered, pitch, staged)
-                    cursors = [emit.cursor(table + group * size) for table, size in tables]
+                    weights, *constants = (start + group * size for start, size in tables)
+                    kind = nibbles.NibbleCursor if self._halves else Cursor
+                    cursors = [emit.cursor(weights, kind), *map(emit.cursor, constants)]
                     self._all_channels(patches, pitch, cursors, outputs + first * layer.channels)
 
     def _packed(self) -> list[Array]:
-        """All that the tiles read, in that order. Weights that layers share get a table of their own."""
+        """All that the tiles read, in that order. Shared or int4 weights get a table of their own."""
         tile, count = self._tile, self._group_channels
         weights = bytearray()
-        constants = bytearray() if self._layer.shares_weights else weights
+        constants = bytearray() if self._layer.shares_weights or self._halves else weights
         for group in range(self._groups):
             for start in _starts(count, tile.channels):
                 channels = group * count + np.minimum(start + np.arange(tile.channels), count - 1)
@@ -98,6 +102,8 @@ class Convolution:
                 for table, part in reversed(parts) if tile.adds_bias_last else parts:
                     table.extend(part)
                 constants.extend(b"".join(map(self._requantizer.pack, channels.reshape(-1, tile.lanes or 1))))
+        if self._halves:
+            weights = bytearray(nibbles.pack_nibbles(bytes(weights), tile.piece))
         tables = [weights] if constants is weights else [weights, constants]
         return [np.frombuffer(table, np.int8) for table in tables]
 
@@ -173,6 +179,7 @@ class Convolution:
                 emit.barrier()
                 constants = self._requantizer.load(cursors[-1])
                 for pixel, total in enumerate(sums if at < count else []):
+                    total = total.shift_right_exactly(nibbles.BITS) if self._halves else total
                     result = self._requantizer.outputs(total, constants)
                     result = result.resized(min(width, count - at)) if tile.lanes else result
                     (here + (pixel * self._layer.channels + at)).store(result)

@@ -34,6 +34,7 @@ class Layer:
     multiplier: Multiplier | None = None  # One for each channel, unless the layer is float.
     rescaling: Rescaling = Rescaling.DOUBLE
     shares_weights: bool = False  # With another layer, as the steps of an unrolled LSTM do.
+    has_nibbles: bool = False  # The file stores the weights in four bits.
 
     @property
     def channels(self) -> int:
@@ -106,9 +107,8 @@ def layer_of(node: Node) -> Layer:
         raise UnsupportedError(f"no kernel for {source.dtype} with {weights.dtype} weights")
     operands = IntegerOperands.of(node, roles, len(weights.shape))
     scaling = operands.bounds, Multiplier.of(operands.factors), operands.rescaling
-    return folded(
-        Layer(source, node.output, *geometry, matrix.astype(np.int8), operands.bias, *scaling, shares)
-    )
+    matrix, has_nibbles = matrix.astype(np.int8), weights.dtype is DType.INT4
+    return folded(Layer(source, node.output, *geometry, matrix, operands.bias, *scaling, shares, has_nibbles))
 
 
 def folded(layer: Layer) -> Layer:

@@ -22,7 +22,7 @@ _TILES: dict[Unit, type[Tile]] = {
 def tile_for(emit: RoutineBuilder, layer: Layer, pixels: int) -> Tile:
     """Of at most this many pixels."""
     kind = _TILES[emit.isa.unit] if layer.sums == I32 else Tile
-    if kind is DspTile and layer.element == I8 and PairedTile.suits(layer):
+    if kind is DspTile and layer.element == I8 and not layer.has_nibbles and PairedTile.suits(layer):
         kind = TripleTile if pixels >= 3 else PairedTile
     return kind(emit, layer, pixels)
 

@@ -37,6 +37,11 @@ class Tile:
     def depth(self) -> int:
         return round_up(self.layer.weights.shape[1], self.step)
 
+    @property
+    def piece(self) -> int:
+        """The bytes of weights that it takes at a time."""
+        return self.step
+
     def _weights(self, channels: Array) -> Array:
         """By step, channel and place in the step."""
         rows = self.layer.weights[channels]

@@ -6,6 +6,7 @@ from quantizer._firmware.kernels.layers import Layer
 from quantizer._firmware.routine import Cursor, RoutineBuilder
 from quantizer._numerics import DType
 from quantizer._runtime.codegen.ir import I8, I32, Index, Pointer
+from quantizer._runtime.codegen.ir.values import join
 from quantizer._runtime.codegen.kernels.products import Pairs, Quads
 from quantizer._runtime.codegen.kernels.rescale import LANES
 from quantizer._runtime.codegen.processors import Processor
@@ -24,6 +25,10 @@ class VectorTile(Tile):
         self._product.sums = I32  # The layer's bounds allow it.
         self.step, self.staged = self._product.group, self._product.staged
 
+    @property
+    def piece(self) -> int:
+        return LANES * self.step // 2
+
     def stage(self, staged: Pointer, pixel: Index, patch: Pointer, align: int) -> None:
         for start, lanes in self.emit.chunks(self.depth, 16):
             (staged + (pixel * self.depth + start)).store((patch + start).load(lanes).to(staged.element))
@@ -33,7 +38,7 @@ class VectorTile(Tile):
         bias = biases.take(I32, LANES)
         totals = [emit.variable(bias) for _ in range(self.pixels)]
         for _ in emit.repeat(self.depth // self.step):
-            factors = weights.take(I8, LANES * self.step)
+            factors = join([weights.take(I8, self.piece) for _ in range(2)])
             for pixel, total in enumerate(totals):
                 total.value = product.add(
                     total.value, product.word(inputs.pointer + pixel * self.depth), factors
