@@ -22,19 +22,26 @@ from quantizer._text import size_text, table
         metavar="OUT",
         help="[default: MODEL.optimized.tflite, or .circle]",
     ),
+    click.option(
+        "--split-outputs",
+        "splits",
+        is_flag=True,
+        help="Return a YOLO's boxes and scores apart, so that integer outputs get a scale for each.",
+    ),
     epilog="Example: quantize optimize model.tflite -o lean.tflite",
 )
-def optimize(model: Path, output: Path | None, as_json: bool) -> None:
+def optimize(model: Path, output: Path | None, splits: bool, as_json: bool) -> None:
     """Simplify the graph of MODEL without quantizing it. Compressed weights stay compressed."""
     from quantizer._api.model import open_model
     from quantizer._formats import write_model
     from quantizer._pipeline.loading import ModelFile
-    from quantizer._pipeline.optimize import optimize_model
+    from quantizer._pipeline.optimize import optimize_model, split_outputs
 
     before = open_model(model)
     output = output or model.with_name(f"{model.stem}.optimized.{before.module.format}")
     check_destination(output, [model])
     after = optimize_model(before)
+    after, parts = split_outputs(after) if splits else (after, [])
     if (wanted := format_named_by(output)) not in (None, after.module.format):
         after = ModelFile(write_model(after.module, wanted))
     write_atomically(output, after.content, [model])
@@ -44,6 +51,7 @@ def optimize(model: Path, output: Path | None, as_json: bool) -> None:
         ("Size", f"{size_text(len(before.content))} -> {size_text(len(after.content))}"),
         ("Operators", f"{old.total()} -> {new.total()}"),
         *((f"  {op}", f"{old[op]} -> {new[op]}") for op in old | new if old[op] != new[op]),
+        *(("Output", part) for part in parts),
     ]
     fields = {
         "file": str(output),

@@ -8,6 +8,7 @@ import numpy as np
 from quantizer._data import Sample
 from quantizer._data.sequences import state_outputs
 from quantizer._evaluation import Runner
+from quantizer._evaluation.detection.detectors import DenseDetector, Detector
 from quantizer._evaluation.judge import Judge, Judgement
 from quantizer._evaluation.runner import encoded, real_values
 from quantizer._graph import Port
@@ -36,8 +37,15 @@ def interface_causes(check: Check, file: Runner, found: Sequence[Judgement]) -> 
         if repair_margin(rounded, found) < 0:
             lost = _lost_columns(file, samples) if side == "input" else ""
             text = f"one {ports[0].tensor.dtype} scale is too coarse for {lost or f'the {side}'}"
-            causes.append(Cause(text, f"--{side}-type float32", any(each.margin_db < 0 for each in rounded)))
+            remedy = f"--{side}-type float32"
+            if side == "output" and _shares_an_output(check.open_reference().detector):
+                remedy += " (or quantize what `quantize optimize --split-outputs` makes of the model)"
+            causes.append(Cause(text, remedy, any(each.margin_db < 0 for each in rounded)))
     return causes
+
+
+def _shares_an_output(detector: Detector | None) -> bool:
+    return isinstance(detector, DenseDetector) and len(set(detector.reads)) == 1
 
 
 def option_causes(plan: Plan, effort: str, *, has_ranges: bool) -> Iterator[Cause]:

@@ -37,6 +37,7 @@ from quantizer._graph import EntryPoint, Model, Tensor, entry_points
 from quantizer._ops import Trait, UnsupportedError, has_trait
 from quantizer._runtime.constants import is_static, static_value
 
+BOXES, SCORES = "boxes", "scores"  # They end the names of the parts of a split output.
 _POST_PROCESS = "CUSTOM:TFLite_Detection_PostProcess"
 _SELECTS_BOXES = ("TOPK_V2", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "STABLEHLO_SORT")
 _LARGEST_OUTPUT = 2**25
@@ -102,6 +103,8 @@ def recognize(model: Model) -> Detector | None:
     tables = list(tables_of(entry))
     if len(stated := list(_as_stated(model, tables, size))) == 1:
         return stated[0]
+    if split := _split_yolo(entry, tables, size):
+        return split
     candidates = (
         *(_yolo(table, size) for table in tables),
         *(_two_tables(*pair, size) for pair in permutations(tables, 2)),
@@ -180,6 +183,26 @@ def _yolo(table: Table, size: Size) -> Detector | None:
     detector = yolo_with(table, name, Decoded(size), has_objectness=bool(has_objectness))
     is_rotated = table.width == detector.class_columns.stop + 1  # The last column is an angle.
     return None if is_rotated else detector
+
+
+def _split_yolo(entry: EntryPoint, tables: list[Table], size: Size) -> Detector | None:
+    """As `optimize --split-outputs` leaves it. Only the names tell its centres and sizes from corners."""
+    for boxes, scores in permutations(tables, 2):
+        labels = [entry.outputs[table.position].tensor.name.rpartition("/")[2] for table in (boxes, scores)]
+        if labels != [BOXES, SCORES] or boxes.width != 4 or boxes.anchors != scores.anchors:
+            continue
+        if not (levels := scores.levels(scores.width - 1)):
+            continue
+        sources, is_raw = scores.origin.source[0], bool(boxes.levels(0))
+        has_objectness = scores.width > 1 and bool(levels[0].anchors_per_cell > 1 or sources[0] != sources[1])
+        return DenseDetector(
+            name="yolox" if is_raw else "yolov5" if has_objectness else "yolov8",
+            box_columns=boxes.columns(0, 4),
+            objectness=scores.columns(0, 1) if has_objectness else None,
+            class_columns=scores.columns(has_objectness),
+            coder=yolox_anchors(levels) if is_raw else Decoded(size),
+        )
+    return None
 
 
 def two_tables_with(boxes: Table, scores: Table, name: str, coder: Anchored | Decoded) -> DenseDetector:
