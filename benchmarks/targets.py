@@ -1,8 +1,8 @@
 """The simulator's placement and cycles against those of Vela, Arm's compiler for Ethos-U.
 
-    python benchmarks/targets.py CORPUS [limits] [corpus] [own] [generated]
+    python benchmarks/targets.py CORPUS [limits] [corpus] [own] [generated] [landmarks]
 
-Nothing is timed. The cost model's constants were chosen on `corpus`, and on neither `own` nor `generated`.
+Nothing is timed. The cost model's constants were chosen on `corpus` and `landmarks` alone.
 """
 
 import statistics
@@ -52,6 +52,17 @@ def own_results(corpus: Path) -> Models:
         yield f"{name} {scheme}", best_result(model, samples, **options).to_bytes()
 
 
+def landmark_nets(corpus: Path) -> Models:
+    """The float models are in the wheel of mediapipe 0.10.14. Put them in CORPUS/landmarks."""
+    for path in sorted((corpus / "landmarks").glob("*.tflite")):
+        (source,) = quantizer.load(path)._file.module.graphs[0].inputs
+        samples = np.random.default_rng(0).random((3, *source.shape[1:]), np.float32)
+        yield (
+            path.stem,
+            best_result(path, samples, target="ethos-u55", fallback="float", effort="fast").to_bytes(),
+        )
+
+
 def generated_nets(corpus: Path) -> Models:
     for seed in range(GENERATED):
         yield (
@@ -84,24 +95,33 @@ def compare_cycles(models: Models) -> None:
         print(f"{target}: median error {statistics.median(sizes):.1f}%, largest {max(sizes):.1f}%, {within}")
 
 
-def compare_limits() -> None:
+def compare_limits(target: str) -> None:
     counts = dict.fromkeys(("both on the NPU", "both on the CPU", "differ", "Vela fails"), 0)
     for name, (dtype, make) in CASES.items():
         content = (single := Single(dtype)).build(make(single))
-        falls_back = bool(simulate(ModelFile(content), "ethos-u55").fallbacks)
+        falls_back = bool(simulate(ModelFile(content), target).fallbacks)
         try:
-            agrees = falls_back == bool(compile_with_vela(content).on_cpu)
+            agrees = falls_back == bool(compile_with_vela(content, target).on_cpu)
             outcome = f"both on the {'CPU' if falls_back else 'NPU'}" if agrees else "differ"
         except VelaError:
             outcome = "Vela fails"
         counts[outcome] += 1
         if not outcome.startswith("both"):
             print(f"{outcome}: {name}, which we put on the {'CPU' if falls_back else 'NPU'}")
-    print(f"{len(CASES)} one-operator models:", ", ".join(f"{count} {key}" for key, count in counts.items()))
+    print(
+        f"{target}, {len(CASES)} one-operator models:",
+        ", ".join(f"{count} {key}" for key, count in counts.items()),
+    )
 
 
 if __name__ == "__main__":
     sets = {"corpus": corpus_files, "own": own_results, "generated": generated_nets}
-    for part in sys.argv[2:] or ["limits", *sets]:
+    parts = sys.argv[2:] or ["limits", *sets]
+    sets["landmarks"] = landmark_nets
+    for part in parts:
         print(f"\n{part}")
-        compare_limits() if part == "limits" else compare_cycles(sets[part](Path(sys.argv[1])))
+        if part == "limits":
+            compare_limits("ethos-u55")
+            compare_limits("ethos-u85")
+        else:
+            compare_cycles(sets[part](Path(sys.argv[1])))

@@ -19,7 +19,7 @@ def dense(net):
 
 
 def grouped(net):
-    operands = net.input(1, 5, 4, 4), net.random(8, 3, 3, 1), net.random(8)
+    operands = net.input(1, 5, 4, 4), net.random(8, 3, 3, 2), net.random(8)
     return net.op("CONV_2D", *operands, padding=SAME, strideW=1, strideH=1)
 
 

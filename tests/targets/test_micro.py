@@ -6,8 +6,10 @@ import pytest
 import quantizer
 from quantizer._formats import read_model
 from tests.ops.test_operators import NOT_IN_MICRO, ROWS, build
-from tests.support.judges import LiteRT
-from tests.support.planning import best_result
+from tests.support.judges import REFERENCE, LiteRT
+from tests.support.layers import Micro
+from tests.support.net import Net
+from tests.support.planning import best_result, built
 
 micro = pytest.importorskip("tflite_micro").runtime
 
@@ -47,3 +49,13 @@ def test_padding_is_taken_out_of_space_to_batch(scheme):
     content = best_result(model, samples[:4], target="micro", scheme=scheme, effort="fast").to_bytes()
     (node,) = (node for node in read_model(content).nodes() if node.op == "SPACE_TO_BATCH_ND")
     assert not node.input(2).value.any()
+
+
+def test_a_depth_multiplier_that_the_file_left_out_is_stated():
+    net = Net()
+    operands = net.input(1, 4, 4, 3), net.random(1, 2, 2, 6), net.random(6)
+    model = net.build(net.op("DEPTHWISE_CONV_2D", *operands, strideW=1, strideH=1))
+    content, _ = built(model, samples := net.samples(2), target="micro")
+    judge = LiteRT(content, REFERENCE)
+    codes = [judge.encoded(0, samples[0][0])]
+    np.testing.assert_array_equal(Micro(content).raw(codes)[0], judge.raw(codes)[0])

@@ -28,12 +28,22 @@ def rewrite_for_target(model: Model, target: Target, dtype: DType) -> None:
     """For a simplified float model that is to run in `dtype`."""
     if dtype is DType.UINT8:
         run_passes(model, [partial(retype_conversions, dtype=dtype)])
+    for node in model.nodes():
+        _state_depth_multiplier(node)
     if target.normalizes_by_l2 and sum(normalize_by_l2(graph, target, dtype) for graph in model.graphs):
         finish_edit(model)
         simplify(model)
     if sum(_expand_weights(graph, target) + _rewrite(graph, target, dtype) for graph in model.graphs):
         run_passes(model, [reshapes.merge_reshapes, cleanup.remove_dead_code])
         finish_edit(model)
+
+
+def _state_depth_multiplier(node: Node) -> None:
+    """LiteRT works it out from the shapes, so a file may leave it 0. tflite-micro trusts the option."""
+    if node.op == "DEPTHWISE_CONV_2D" and not node.options.get("depth_multiplier"):
+        depth, channels = ((1, *node.input(at).dimensions)[-1] for at in (0, 1))
+        if depth > 0:
+            node.options["depth_multiplier"] = channels // depth
 
 
 def _expand_weights(graph: Graph, target: Target) -> bool:

@@ -12,6 +12,8 @@ from quantizer._passes.editing import is_plain_float
 from quantizer._passes.targeting.builder import Rewrite, RewriteBuilder, require
 from quantizer._targets import operands as of
 
+_GROUP_BYTES = 512  # Of the tables for one more SLICE and CONV_2D.
+
 
 def merged(sizes: Shape) -> int:
     return -1 if -1 in sizes else math.prod(sizes)
@@ -51,6 +53,19 @@ def _groups_as_depthwise(builder: RewriteBuilder, node: Node) -> None:
     options.pop("quantized_bias_type", None)
     turned = builder.floats(weights.value.transpose(3, 1, 2, 0))
     builder.end("DEPTHWISE_CONV_2D", node.input(0), turned, *node.inputs[2:], **options)
+
+
+def _groups_as_one(builder: RewriteBuilder, node: Node) -> None:
+    """For a small layer, zeros take less of the file than an operator for each group.
+
+    CONV_2D(x, [a; b], groups)    =>    CONV_2D(x, [a 0; 0 b])
+    """
+    weights, depth = node.input(1), builder.dimensions(node.input(0))[3]
+    groups = depth // weights.shape[3]
+    require(is_plain_float(weights) and 0 < math.prod(weights.shape) * (groups - 1) <= _GROUP_BYTES * groups)
+    blocks = np.repeat(np.repeat(np.eye(groups), weights.shape[0] // groups, 0), weights.shape[3], 1)
+    spread = np.tile(weights.value, groups) * blocks[:, None, None]
+    builder.end(node.op, node.input(0), builder.floats(spread), *node.inputs[2:], **node.options)
 
 
 def _groups_apart(builder: RewriteBuilder, node: Node) -> None:
@@ -212,7 +227,7 @@ def _softmax_of_rows(builder: RewriteBuilder, node: Node) -> None:
 REWRITES: dict[str, list[Rewrite]] = {
     "AVERAGE_POOL_2D": [_separate_activation, _mean_as_two_pools, _batch_as_channels],
     "BATCH_MATMUL": [_matmul_as_dense, _transpose_left],
-    "CONV_2D": [_explicit_padding, _spread_filter, _groups_as_depthwise, _groups_apart],
+    "CONV_2D": [_explicit_padding, _spread_filter, _groups_as_depthwise, _groups_as_one, _groups_apart],
     "DEPTHWISE_CONV_2D": [_spread_filter],
     "FULLY_CONNECTED": [_flat_dense, _dense_as_convolution],
     "MAX_POOL_2D": [_separate_activation, _batch_as_channels],

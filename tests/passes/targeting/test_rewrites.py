@@ -136,7 +136,8 @@ CASES = [
         unary("UNPACK", shape=(3, 2), count=2, num=2, axis=1),
         "STRIDED_SLICE RESHAPE " * 2,
     ),
-    ("CONV_2D", "micro", grouped(4, 2, 6), "SLICE CONV_2D SLICE CONV_2D CONCATENATION"),
+    ("CONV_2D", "micro", grouped(48, 2, 24), "SLICE CONV_2D SLICE CONV_2D CONCATENATION"),
+    ("CONV_2D", "micro", grouped(4, 2, 6), "CONV_2D"),
     ("CONV_2D", "micro", grouped(3, 3, 6), "DEPTHWISE_CONV_2D"),
     ("TRANSPOSE_CONV", "micro", transposed(4, 2), "TRANSPOSE_CONV SLICE"),
     (
