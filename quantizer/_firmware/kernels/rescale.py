@@ -3,7 +3,7 @@
 from quantizer._firmware.isa import Unit
 from quantizer._firmware.routine import RoutineBuilder
 from quantizer._graph import Tensor
-from quantizer._numerics.fixed_point import INT32_MAX, Multiplier
+from quantizer._numerics.fixed_point import INT32_MAX, INT32_MIN, Multiplier
 from quantizer._runtime.codegen.ir import I32, I64, Value, element_of
 from quantizer._runtime.codegen.kernels import fixed_point
 
@@ -31,8 +31,12 @@ def upper_word(emit: RoutineBuilder, left: Value, right: Value, addend: Value, *
 
 
 def high_multiply(emit: RoutineBuilder, left: Value, right: Value | int, *, rounds: bool = True) -> Value:
-    """left * right / 2**31 on int32."""
-    right = left.like(right)
+    """left * right / 2**31 on int32. A vector on the right is not negative."""
+    is_positive, right = isinstance(right, Value) or right >= 0, left.like(right)
+    if emit.isa.unit is Unit.SSE2 and left.lanes and is_positive:
+        # It has only unsigned products, so the left side is raised by 2**31.
+        product = (left ^ INT32_MIN).to(I64, unsigned=True) * right.to(I64, unsigned=True)
+        return (product + 2**30 * rounds).shift_right_unsigned(31).to(I32) - right
     if has_rounding_instructions(emit, left.lanes):
         return left.call(_HIGH_MULTIPLY[emit.isa.unit, rounds], left, right)
     if rounds:

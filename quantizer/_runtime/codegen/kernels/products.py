@@ -44,7 +44,7 @@ class Pairs(Product):
 
     def __init__(self, source: Tensor, processor: Processor) -> None:
         super().__init__(source, I16)
-        self._has_avx2 = processor.has("avx2")
+        self._has_avx2, self._is_x86 = processor.has("avx2"), processor.is_x86
         self.sums = I32
         if source.dtype is DType.INT16:
             self.sums, self.registers = I64, 7
@@ -59,6 +59,11 @@ class Pairs(Product):
         if self._has_avx2 and self.sums == I32:
             # Opaque, or LLVM would reorder the sums and run out of registers.
             return (total + total.call("llvm.x86.avx2.pmadd.wd", word, weights.to(I16))).opaque()
+        if self._is_x86 and self.sums == I32:
+            pairs = zip(_halves(word), _halves(weights.to(I16)), strict=True)
+            return total + join(
+                [left.view(I32).call("llvm.x86.sse2.pmadd.wd", left, right) for left, right in pairs]
+            )
         products = word.to(I32) * weights.to(I32)
         even, odd = (products.shuffle(range(first, 2 * LANES, 2)).to(self.sums) for first in (0, 1))
         return total + (even + odd)
@@ -81,14 +86,12 @@ class Quads(Pairs):
     def add(self, total: Value, word: Value, weights: Value) -> Value:
         if self._is_vnni:
             return total.call("llvm.x86.avx512.vpdpbusd.256", total, word, weights)
-        halves = []
-        for half in (0, 1):
-            sums, *operands = (
-                v.shuffle(range(half * v.lanes // 2, (half + 1) * v.lanes // 2))
-                for v in (total, word, weights)
-            )
-            halves.append(sums.call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums, *operands))
-        return join(halves)
+        halves = zip(*map(_halves, (total, word, weights)), strict=True)
+        return join([each[0].call("llvm.aarch64.neon.sdot.v4i32.v16i8", *each) for each in halves])
+
+
+def _halves(vector: Value) -> list[Value]:
+    return [vector.shuffle(range(first, first + vector.lanes // 2)) for first in (0, vector.lanes // 2)]
 
 
 def product_for(source: Tensor, processor: Processor, *, has_constant_weights: bool = True) -> Product:
