@@ -31,7 +31,7 @@ CPUS = "cortex-m0plus cortex-m4 cortex-m7 cortex-m33 cortex-m55 cortex-m85 aarch
     click.option(
         "--max-ram", metavar="SIZE", help="Such as 64KiB. Layers run in strips if that helps to fit."
     ),
-    click.option("--max-flash", metavar="SIZE", help="Fail if the code and its constants need more."),
+    click.option("--max-flash", metavar="SIZE", help="For code and constants. Loops shrink to fit."),
     epilog="Example: quantize compile model.int8.tflite --cpu cortex-m4 -o firmware/model",
 )
 def command(model: Path, output: Path, as_json: bool, **settings: Any) -> None:
