@@ -16,6 +16,8 @@ from statistics import geometric_mean
 
 import quantizer
 
+HEADINGS = "model | instructions | theirs | ratio | RAM | theirs | ratio | flash | file | same | seconds"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -26,9 +28,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     for cpu in arguments.cpu or ["cortex-m4", "cortex-m55"]:
-        print(
-            f"\n{cpu}\nmodel | instructions | theirs | ratio | RAM | theirs | ratio | flash | file | same | seconds"
-        )
+        print(f"\n{cpu}\n{HEADINGS}")
         ratios = []
         for model in arguments.models:
             start = time.perf_counter()
