@@ -33,6 +33,7 @@ def _simplifications(model: Model) -> list[Pass]:
         reshapes.merge_transposes,
         reshapes.merge_reshapes,
         layout.push_transposes,
+        partial(layout.absorb_into_dense, shared=shared),
         layout.fold_padding,
         layout.merge_focus,
         cleanup.remove_dead_code,

@@ -95,6 +95,12 @@ def test_a_maximum_takes_in_only_padding_that_never_wins(fill, is_folded):
     assert ("PADV2" not in optimized(net, net.pool("MAX_POOL_2D", x, 3, 1)).names) == is_folded
 
 
+def test_a_dense_layer_takes_in_the_transpose_before_its_flattening():
+    net = Net()
+    x = silu(net, net.op("TRANSPOSE", net.conv(net.input(2, 4, 5, 3), 6), TO_NCHW))
+    assert "TRANSPOSE" not in optimized(net, net.dense(net.op("RESHAPE", x, [2, -1]), 3)).names
+
+
 @pytest.mark.parametrize("is_channels_first", [True, False])
 @pytest.mark.parametrize(("corners", "is_merged"), [("00 10 01 11", True), ("00 10 01 01", False)])
 def test_a_focus_layer_becomes_the_stride_of_its_convolution(is_channels_first, corners, is_merged):
