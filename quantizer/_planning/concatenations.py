@@ -22,6 +22,7 @@ def find_uneven_joins(model: Model, plan: Plan, staying_float: Container[Node]) 
         if (
             node.op not in ("CONCATENATION", "PACK")
             or plan.types.get(node) not in (DType.INT8, DType.UINT8)
+            or (node in plan.requested and plan.requested[node][0].bits > 8)
             or not _narrow_parts(node, plan, _COARSE)
         ):
             continue

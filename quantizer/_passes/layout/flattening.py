@@ -3,39 +3,67 @@
 import math
 from collections.abc import Container
 
-from quantizer._graph import Buffer, Graph
-from quantizer._passes.editing import private_producer, same_encoding
-from quantizer._passes.layout.forms import inverse, stored_constant
+from quantizer._graph import Buffer, Graph, Node, Tensor
+from quantizer._ops import Trait, has_trait
+from quantizer._passes.editing import integer_constant, private_producer, same_encoding
+from quantizer._passes.layout.forms import inverse, permuted, stored_constant
 from quantizer._passes.shapes import KnownShapes
 
 
 def absorb_into_dense(graph: Graph, shared: Container[Buffer]) -> bool:
-    """x -> TRANSPOSE -> RESHAPE(flat) -> DENSE(W)    =>    x -> RESHAPE(flat) -> DENSE(W, reordered)"""
+    """It adds the opposite TRANSPOSE, and `push_transposes` then cancels the two.
+
+    TRANSPOSE -> TANH -> RESHAPE(flat) -> DENSE(W)    =>    TANH -> RESHAPE(flat) -> DENSE(W, reordered)
+    """
     changed = False
-    for node in graph.nodes:
-        flatten = (
-            private_producer(graph, node.input(0), ("RESHAPE",)) if node.op == "FULLY_CONNECTED" else None
-        )
-        mover = flatten and private_producer(graph, flatten.input(0), ("TRANSPOSE",))
-        if not (
-            flatten and mover and mover.input(1).is_constant and same_encoding(mover.input(0), mover.output)
-        ):
+    for node in (node for node in graph.nodes if node.op == "FULLY_CONNECTED"):
+        flatten = private_producer(graph, node.input(0), ("RESHAPE",))
+        if not flatten or not (mover := _transpose_before(graph, flatten)):
             continue
-        weights, sizes = stored_constant(node.input(1)), KnownShapes(graph).dimensions(mover.output)
-        if not weights or not sizes or min(sizes[1:], default=-1) < 0 or node.options.get("weights_format"):
+        source, weights = flatten.input(0), stored_constant(node.input(1))
+        sizes, order = KnownShapes(graph).dimensions(source), mover.input(1).value.tolist()
+        if not (weights and weights.buffer and sizes) or node.options.get("weights_format"):
             continue
-        order = tuple((mover.input(1).value % len(sizes)).tolist())
         is_own = len(weights.uses) == len(node.input(1).uses) == 1 and weights.buffer not in shared
         has_layout = weights.sparsity or weights.scale_tensors or (weights.qparams and weights.qparams.axis)
-        if order[0] or not is_own or has_layout or weights.shape[1:] != (math.prod(sizes[1:]),):
+        keeps_batch = order[:1] == [0] and sorted(order) == list(range(len(sizes))) and -1 not in sizes[1:]
+        if not is_own or has_layout or not keeps_batch or weights.shape[1:] != (math.prod(sizes[1:]),):
             continue
-        old = weights.buffer
-        assert old
-        weights.buffer = Buffer.of(
-            weights.value.reshape(-1, *sizes[1:]).transpose(inverse(order)), weights.dtype
+        back, trained = inverse(tuple(order)), weights.buffer.trained
+        weights.buffer = Buffer.of(weights.value.reshape(-1, *sizes[1:]).transpose(back), weights.dtype)
+        weights.buffer.trained = trained
+        signature = source.signature and permuted(source.signature, back)
+        moved = source.clone(
+            name=f"{source.name}/reordered", shape=permuted(source.shape, back), signature=signature
         )
-        weights.buffer.trained = old.trained
-        graph.set_input(flatten, 0, mover.input(0))
+        graph.add(
+            Node("TRANSPOSE", (source, integer_constant(f"{moved.name}/order", back)), (moved,)),
+            before=flatten,
+        )
+        graph.set_input(flatten, 0, moved)
         flatten.output.name += "/reordered"
         changed = True
     return changed
+
+
+def _transpose_before(graph: Graph, flatten: Node) -> Node | None:
+    """The only one that it reads, through an activation at most, if nothing else needs their results."""
+    between, movers, pending = {flatten}, set[Node](), [flatten.input(0)]
+    tensors: set[Tensor] = set()
+    while pending:
+        tensors.add(tensor := pending.pop())
+        node = tensor.producer
+        if (
+            node
+            and node.op == "TRANSPOSE"
+            and node.input(1).is_constant
+            and same_encoding(node.input(0), tensor)
+        ):
+            movers.add(node)
+        elif not (node and has_trait(node, Trait.ELEMENTWISE) and tensor.shape == flatten.input(0).shape):
+            return None
+        elif node not in between:
+            between.add(node)
+            pending += [t for t in node.present_inputs if not (t.is_constant and math.prod(t.shape) == 1)]
+    is_private = all(t not in graph.outputs and between.issuperset(t.consumers) for t in tensors)
+    return movers.pop() if len(movers) == 1 and is_private else None
