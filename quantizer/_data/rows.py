@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,7 @@ class Cutter:
     ) -> Iterator[Row]:
         arrays, labels = bind(whole.values, ports), split_labels(whole.values, ports)[1]
         if tuple(ports) in self.stepwise and (sequences := as_sequences(arrays, ports)):
-            return self._steps(whole, sequences, labels)
+            return self._steps(whole, labels, *sequences)
         if is_stack:
             return self._cut(whole, arrays, labels, len(arrays[0]))
         prefer_stack = origin in (Origin.WHOLE, Origin.FILE)
@@ -77,17 +77,18 @@ class Cutter:
         prefer_stack = prefer_stack or self._is_batch(arrays, labels, ports, origin)
         return self._cut(whole, arrays, labels, count_samples(arrays, ports, prefer_stack=prefer_stack))
 
-    def _steps(self, whole: Row, sequences: list[list[Array]], labels: Any) -> Iterator[Row]:
+    def _steps(
+        self, whole: Row, labels: Any, count: int, steps: int, inputs: Iterator[tuple[Array, ...]]
+    ) -> Iterator[Row]:
         """A sequence has a label for each step, or one that counts at its last step."""
-        count, steps = len(sequences), len(sequences[0][0])
         labels = np.asarray(labels) if self._with_labels and labels is not None else None
         if labels is not None and count > 1 and _length(labels) != count:
             raise DataError(f"it has {count} sequences, but not as many labels")
-        for number, arrays in enumerate(sequences):
+        for number in range(count):
             name = f"sequence {number} of {whole.label}" if count > 1 else whole.label
             own = labels[number] if labels is not None and count > 1 else labels
             is_for_each = own is not None and steps > 1 and _length(own) == steps
-            for index, values in enumerate(zip(*arrays, strict=True)):
+            for index, values in enumerate(islice(inputs, steps)):
                 truths = whole.truths if own is None else (own[index] if is_for_each else own,)
                 yield Row(
                     f"step {index} of {name}" if steps > 1 else name,

@@ -60,20 +60,24 @@ class Sample:
         ]
 
 
+class ViewSource(Protocol):
+    """A view is an entry point with only the inputs that the data holds."""
+
+    def likely(self) -> list[EntryPoint]: ...
+
+    def read(
+        self, entry: EntryPoint, read: Callable[[EntryPoint], Iterator[Row]]
+    ) -> tuple[EntryPoint, Iterator[Row]]: ...
+
+
 class StateSource(Protocol):
-    """Supplies the inputs that are state. A view is an entry point with only those that the data holds."""
+    """Supplies the inputs that a view lacks."""
 
     @property
     def remarks(self) -> list[str]: ...
 
     @property
     def pairs(self) -> StatePairs: ...
-
-    def likely_views(self) -> list[EntryPoint]: ...
-
-    def read(
-        self, entry: EntryPoint, read: Callable[[EntryPoint], Iterator[Row]]
-    ) -> tuple[EntryPoint, Iterator[Row]]: ...
 
     def completed(self, sample: Sample, place: tuple[int, int]) -> Sample: ...
 
@@ -90,6 +94,7 @@ class SampleStream:
         normalizer: Normalizer,
         options: DataOptions,
         batch_test: BatchTest,
+        views: ViewSource,
         state: StateSource,
         *,
         skip_nonfinite: bool = False,
@@ -100,10 +105,10 @@ class SampleStream:
             raise OptionError("bgr needs a model that takes colour images")
         self._entries, self.normalizer, self._options = entries, normalizer, options
         self._skip_nonfinite, self._class_names = skip_nonfinite, class_names
-        self._batch_test, self.state = batch_test, state
+        self._batch_test, self._views, self.state = batch_test, views, state
         self._batch_verdicts: dict[tuple[Port, ...], bool] = {}
         self._cutter = Cutter(options, class_names, self._has_batch)
-        self._source = open_source(source, [*entries, *state.likely_views()], options.samples, class_names)
+        self._source = open_source(source, [*entries, *views.likely()], options.samples, class_names)
         # A preprocess function may be slow, or give something else each time.
         self._to_reread = source if can_be_reread(source) and options.preprocess is None else None
         self.files = [*self._source.files, *script_files(options.preprocess)]
@@ -196,7 +201,7 @@ class SampleStream:
             errors: list[DataError] = []
             for entry in entries:
                 try:
-                    view, rows = self.state.read(entry, partial(self._begin, cutter, record, entry))
+                    view, rows = self._views.read(entry, partial(self._begin, cutter, record, entry))
                 except DataError as error:
                     errors.append(error)
                     continue

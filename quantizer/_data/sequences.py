@@ -4,7 +4,7 @@ Each sample holds all inputs, with the state that the float model had at that st
 any order. A model that has just run the step before gets its own state instead, so its errors add up.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -67,8 +67,10 @@ def are_sequences(samples: Iterable["Sample"]) -> bool:
     return any(sample.moment and sample.moment.step for sample in samples)
 
 
-def as_sequences(arrays: Sequence[Any], ports: Sequence[Port]) -> list[list[Array]] | None:
-    """One array for each input in each sequence, with the step as axis 0. None if they have no such shape.
+def as_sequences(
+    arrays: Sequence[Any], ports: Sequence[Port]
+) -> tuple[int, int, Iterator[tuple[Array, ...]]] | None:
+    """The number of sequences, the steps in each, and the inputs of every step. None if no such shape fits.
 
     The arrays may hold one step, one sequence or a stack of sequences. Axes of 1 may be left out of a step.
     """
@@ -79,8 +81,12 @@ def as_sequences(arrays: Sequence[Any], ports: Sequence[Port]) -> list[list[Arra
     if len(fronts) != 1 or (front := fronts.pop()) is None or len(front) > 2:
         return None
     count, steps = (1, 1, *front)[-2:]
-    stacks = [np.reshape(np.asarray(a), (count, steps, *s)) for a, s in zip(arrays, shapes, strict=True)]
-    return [list(each) for each in zip(*stacks, strict=True)]
+
+    def steps_of(array: Any, shape: Sequence[int]) -> Iterator[Array]:
+        for part in array if front else [array]:  # A large file is read row by row.
+            yield from np.reshape(np.asarray(part), (-1, *shape))
+
+    return count, steps, zip(*map(steps_of, arrays, shapes), strict=True)
 
 
 def _front(shape: Sequence[int], step: Sequence[int]) -> tuple[int, ...] | None:

@@ -2,31 +2,29 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
 from quantizer._data import Sample
-from quantizer._data.fitting import MissingInputsError, sample_shape
-from quantizer._data.rows import Row
+from quantizer._data.fitting import sample_shape
 from quantizer._data.sequences import Moment
 from quantizer._errors import DataError, ModelError
 from quantizer._evaluation.runner import encoded, real_values
 from quantizer._graph import EntryPoint, Model, Port, entry_points
+from quantizer._graph.interface import shape_fits
 from quantizer._graph.state import StatePairs
 from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._passes import prepare_as_reference
-from quantizer._passes.state_pairs import can_feed, likely_pairs
+from quantizer._passes.state_pairs import can_feed
 from quantizer._pipeline.state import Pairing, in_words, names_of
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.partition import Step
 
 _SAMPLES_SEARCHED = 4  # For pairs that only the data shows.
-
-Read = Callable[[EntryPoint], Iterator[Row]]  # Raises DataError unless the record fits these inputs.
 
 
 @dataclass
@@ -40,7 +38,7 @@ class _Sequence:
 
 
 class Feedback:
-    """Serves one stream. A view is an entry point with only those inputs that the data holds."""
+    """Serves one stream."""
 
     def __init__(
         self, model: Model, entries: Sequence[EntryPoint], pairing: Pairing, *, runs_model: bool = True
@@ -48,8 +46,6 @@ class Feedback:
         """Without `runs_model`, for a caller that hands on a state of its own, all steps hold zeros."""
         self._model, self.pairing, self._runs_model = model, pairing, runs_model
         self._entries = {entry.key: entry for entry in entries}
-        self._view = cache(self._new_view)
-        self._views: dict[str | None, EntryPoint] = {}  # The last that fitted.
         self._sequences: dict[str, _Sequence] = {}  # By the name of each state in them.
         self._last_outputs: dict[str | None, list[Array]] = {}
         self._seen: Counter[str | None] = Counter()
@@ -60,76 +56,6 @@ class Feedback:
     def pairs(self) -> StatePairs:
         return self.pairing.pairs
 
-    def likely_views(self) -> list[EntryPoint]:
-        return [
-            self._view(e.key, frozenset(own))
-            for e in self._entries.values()
-            if (own := self.pairing.inputs(e))
-        ]
-
-    def read(self, entry: EntryPoint, read: Read) -> tuple[EntryPoint, Iterator[Row]]:
-        """The view that a record fits, and its rows."""
-        known = self._view(entry.key, frozenset(self.pairing.inputs(entry)))
-        first = self._views.get(entry.key, known if self.pairing.is_declared else entry)
-        errors: dict[EntryPoint, DataError] = {}
-        for view in dict.fromkeys([first, entry]):
-            try:
-                return self._settle(view, read(view))
-            except DataError as error:
-                errors[view] = error
-        if entry.key in self._views:
-            raise errors[first]
-        return self._settle(*self._read_without_state(entry, read, errors))
-
-    def _settle(self, view: EntryPoint, rows: Iterator[Row]) -> tuple[EntryPoint, Iterator[Row]]:
-        self._views[view.key] = view
-        return view, rows
-
-    def _read_without_state(
-        self, entry: EntryPoint, read: Read, errors: dict[EntryPoint, DataError]
-    ) -> tuple[EntryPoint, Iterator[Row]]:
-        every, known, error = frozenset(range(len(entry.inputs))), self.pairing.inputs(entry), errors[entry]
-        named = (
-            {entry.inputs.index(port) for port in error.found}
-            if isinstance(error, MissingInputsError)
-            else ()
-        )
-        # Data without names is one input, or all those that are not known to be state.
-        options = (
-            [every - set(named)]
-            if named
-            else [frozenset(known), *(every - {at} for at in sorted(every - known))]
-        )
-        fitting, misfit, unpaired = [], None, None
-        for lacking in (each for each in dict.fromkeys(options) if each):
-            found, view = self.pairing.worked_out(entry, lacking), self._view(entry.key, lacking)
-            if found is None and len(likely_pairs(entry, lacking)) < len(lacking):
-                continue
-            try:
-                rows = read(view)
-            except DataError as own:
-                misfit = misfit or (own if found is not None else None)
-                continue
-            if found is None:
-                unpaired = unpaired or lacking
-            else:
-                fitting.append((view, rows, found, lacking))
-                if not found:
-                    break
-        if len(fitting) == 1:
-            self.pairing.add(entry, fitting[0][2])
-            return fitting[0][:2]
-        if unclear := fitting[0][3] if fitting else unpaired:
-            raise self.pairing.with_advice(error, entry, unclear)
-        raise misfit if misfit and (known or named) else error
-
-    def _new_view(self, key: str | None, lacking: frozenset[int]) -> EntryPoint:
-        entry = self._entries[key]
-        if len(lacking) == len(entry.inputs) > 0:
-            raise DataError("every input of the model is state, which leaves none for the data")
-        inputs = tuple(port for at, port in enumerate(entry.inputs) if at not in lacking)
-        return replace(entry, inputs=inputs) if lacking else entry
-
     def completed(self, sample: Sample, place: tuple[int, int]) -> Sample:
         """`sample` is of a view. `place` is its index among the steps of its record, and their number."""
         entry = self._entries[sample.entry.key]
@@ -138,7 +64,7 @@ class Feedback:
             state = {entry.inputs[at].tensor for at in self.pairing.inputs(entry)}
             given = {tensor: array for tensor, array in given.items() if tensor not in state}
         is_whole = all(port.tensor in given for port in entry.inputs)
-        if is_whole and not self._runs_model:
+        if is_whole and not (self._runs_model and all(map(_is_one_step, sample.arrays, entry.inputs))):
             return sample
         if is_whole:
             self._search_data(entry, sample)
@@ -170,9 +96,8 @@ class Feedback:
         return sample
 
     def _follows(self, sequence: _Sequence, entry: EntryPoint, place: tuple[int, int]) -> bool:
-        if (
-            entry.key != sequence.last_key
-        ):  # A decode goes on from a prefill, and the next prefill starts anew.
+        # A decode goes on from a prefill, and the next prefill starts anew.
+        if entry.key != sequence.last_key:
             return entry.key != sequence.first_key
         # Files or items of one step each, like the frames of a video, can only be meant as one sequence.
         return place[0] > sequence.last_place[0] or not self._has_long_records
@@ -200,7 +125,7 @@ class Feedback:
             and can_feed(other.tensor, port.tensor)
             and port.tensor.dtype.numpy.kind == "f"
         ]
-        if options and all(map(Port.accepts, entry.inputs, (array.shape for array in sample.arrays))):
+        if options:
             before, outputs = self._last_outputs.get(entry.key), self._run(sample)
             self._last_outputs[entry.key] = outputs
             for at, out in options if before else ():
@@ -238,6 +163,11 @@ class Feedback:
                 f"the data holds a state that is always zero. Leave it out, or have it fed back with {flags}"
             )
             yield Notice("state-always-zero", text)
+
+
+def _is_one_step(array: Array, port: Port) -> bool:
+    """Rows that are yet to fill a fixed batch are not, nor is a batch that may yet be cut up."""
+    return shape_fits(array.shape, sample_shape(port))
 
 
 def state_for(port: Port, values: Array | None = None) -> Array:

@@ -11,6 +11,7 @@ from quantizer._calibration.trained import trained_ranges
 from quantizer._data import DataOptions, SampleStream, script_files
 from quantizer._errors import DataError
 from quantizer._evaluation.detection.naming import TaskChoice
+from quantizer._evaluation.divergence import steadied
 from quantizer._evaluation.tasks.choosing import task_of
 from quantizer._files import StrPath, check_destination, write_atomically
 from quantizer._graph import Model, Tensor
@@ -107,7 +108,8 @@ def quantize(
 
     are_all_kept = not any(each.summary.lacks_samples(keep) for each in saved)
     saw_more = len(calibration.samples) >= keep or not are_all_kept
-    check = Check(open_reference, split(calibration.samples, has_state=has_state(module), saw_more=saw_more))
+    samples, unsteady = steadied(open_reference, calibration.samples)
+    check = Check(open_reference, split(samples, has_state=has_state(module), saw_more=saw_more))
     market = Market(settings.target.prices, request.budget, len(original.content))
     tuner = Tuner(Candidate(module, plan), check, effort, market, has_ranges=has_ranges)
     if aim.is_set and not gauge:
@@ -119,7 +121,7 @@ def quantize(
     else:
         verdict = verdict_without_data(tuning, check, original)
     goal = gauge(tuning.file.runner()) if gauge else None
-    warnings = [*calibration.warnings, *_warnings(request, inputs, tuning.file), *tuning.warnings]
+    warnings = [*calibration.warnings, *unsteady, *_warnings(request, inputs, tuning.file), *tuning.warnings]
     limits = limits_of(request.budget, taken := footprint_of(tuning.file))
     has_traded = tuner.uses_methods and settings.scheme.needs_data
     over = missed_limits(limits, has_traded=has_traded, is_too_tight=tuning.is_too_tight)

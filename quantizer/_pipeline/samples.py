@@ -15,6 +15,7 @@ from quantizer._pipeline.batch_axis import keeps_rows_apart
 from quantizer._pipeline.feedback import Feedback
 from quantizer._pipeline.normalization import choose_normalization
 from quantizer._pipeline.state import Pairing
+from quantizer._pipeline.views import Views
 
 
 def open_samples(
@@ -46,13 +47,15 @@ def open_samples(
     normalizer = Normalizer(options, stated, partial(choose_normalization, model, earlier))
     classes = class_names(model.archive) if with_labels else None
     batch_test = partial(keeps_rows_apart, model)
-    state = Feedback(model, entries, Pairing(model, options.state_names, pairs), runs_model=runs_model)
+    pairing = Pairing(model, options.state_names, pairs)
+    state = Feedback(model, entries, pairing, runs_model=runs_model)
     return SampleStream(
         source,
         entries,
         normalizer,
         options,
         batch_test,
+        Views(entries, pairing),
         state,
         skip_nonfinite=skip_nonfinite,
         class_names=classes,

@@ -7,6 +7,8 @@ samples miss it. Raising one at a time would show nothing while another is the l
 import logging
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from quantizer._algorithms.candidate import Candidate
 from quantizer._graph import Node
 from quantizer._numerics import DType, Range
@@ -14,12 +16,12 @@ from quantizer._numerics.statistics import Observed
 from quantizer._ops import Trait, has_trait
 from quantizer._planning import precisions_for
 from quantizer._tuning.recurrent_parts import GATE, Recurrence
-from quantizer._tuning.scorer import HoldoutScorer
+from quantizer._tuning.scorer import HoldoutScorer, Score
 
 _log = logging.getLogger(__name__)
 _ENOUGH_DB = 25.0
 # Where that is out of reach, what a part must gain. Another type at the interface is work for the user.
-_WORTH_16_BITS_DB, _WORTH_AN_INTERFACE_DB = 1.5, 3.0
+_WORTH_16_BITS_DB, _WORTH_AN_INTERFACE_DB = 0.5, 2.0
 # Some cells count up without end, far beyond what their TANH can tell apart. By the bits of the memory.
 _CLIPS = {8: (16.0, 8.0, 4.0), 16: (128.0, 32.0)}
 _WORTH_A_CLIP_DB = 0.3
@@ -43,14 +45,14 @@ def fit_recurrence(
 
     wide = trials.best_clip(_Choice(tuple(trials.parts), trials.sides))
     for side in reversed(wide.sides):
-        other = replace(wide, sides=_without(wide.sides, side))
-        if trials.score(other) >= min(trials.score(wide) - _WORTH_AN_INTERFACE_DB, _ENOUGH_DB):
+        if trials.will_do(
+            other := replace(wide, sides=_without(wide.sides, side)), wide, _WORTH_AN_INTERFACE_DB
+        ):
             wide = other
-    least = min(trials.score(wide) - _WORTH_16_BITS_DB, _ENOUGH_DB)
-    if trials.score(narrow) >= least:
+    if trials.will_do(narrow, best := wide, _WORTH_16_BITS_DB):
         return trials.candidate(narrow)
     for role in reversed(wide.roles):
-        if trials.score(other := replace(wide, roles=_without(wide.roles, role))) >= least:
+        if trials.will_do(other := replace(wide, roles=_without(wide.roles, role)), best, _WORTH_16_BITS_DB):
             wide = other
     return trials.candidate(wide)
 
@@ -63,7 +65,7 @@ class _Trials:
     def __init__(
         self, start: Candidate, recurrence: Recurrence, scorer: HoldoutScorer, may_clip: bool
     ) -> None:
-        self._start, self._scorer, self._scores = start, scorer, dict[_Choice, float]()
+        self._start, self._scorer, self._scores = start, scorer, dict[_Choice, Score]()
         plan = start.solved()
 
         def can_rise(node: Node) -> bool:
@@ -83,11 +85,22 @@ class _Trials:
         )
         self._reach = max((plan.range_of(tensor).magnitude for tensor in self._memory), default=0.0)
 
-    def score(self, choice: _Choice) -> float:
+    def _scored(self, choice: _Choice) -> Score:
         if choice not in self._scores:
             _log.info("Trying the precision of the recurrent cells")
-            self._scores[choice] = self._scorer.score(self.candidate(choice)).sqnr_db
+            self._scores[choice] = self._scorer.score(self.candidate(choice))
         return self._scores[choice]
+
+    def score(self, choice: _Choice) -> float:
+        return self._scored(choice).sqnr_db
+
+    def will_do(self, choice: _Choice, better: _Choice, most_loss_db: float) -> bool:
+        """Loud steps set the SQNR, so the mean of each step's loss counts too. It tells of the quiet ones."""
+        ours, theirs = self._scored(choice).noise, self._scored(better).noise
+        both = (ours > 0) & (theirs > 0)
+        mean_loss = 10 * np.log10(ours[both] / theirs[both]).sum() / max(both.sum(), 1)
+        loss = max(self.score(better) - self.score(choice), float(mean_loss))
+        return self.score(choice) >= _ENOUGH_DB or loss <= most_loss_db
 
     def best_clip(self, choice: _Choice) -> _Choice:
         bits = 16 if choice.roles else self._start.plan.settings.scheme.activations.bits

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -156,6 +157,24 @@ def test_compare_shows_the_drift_of_the_models_own_state():
     assert curve.sqnr_db[-1] < curve.sqnr_db[0] - 6
     assert "over time" in str(comparison) and "Error over time" in comparison.to_html()
     json.dumps(comparison.to_dict())
+
+
+@pytest.mark.parametrize("gain", [0.7, 8])
+def test_a_chaotic_float_model_is_judged_on_short_stretches(gain):
+    model = streaming([partial(rnn, gain=gain)], x_shape=(1, 5))
+    report = quantize_fast(model.content, model.sequences(1, 200) / 4, target="micro").report
+    assert ("state-diverges" in report.warning_codes) == (gain > 1)
+    assert report.outputs[0].sqnr_db > 15
+
+
+def test_rows_that_hold_their_state_still_fill_a_fixed_batch():
+    rows = np.random.default_rng(0).normal(size=(40, 3))
+    net = Net()
+    total = net.op("ADD", net.input(4, 3, name="x"), net.input(4, 3, name="state"), name="new_state")
+    result = quantize_fast(net.build(total), {"x": rows, "state": rows[::-1]}, io_type="int8")
+    assert result.report.samples == 40 and pairs_in(result) == {"new_state": "state"}
+    with pytest.raises(quantizer.DataError, match="must fill the model's fixed batch"):
+        quantizer.quantize(net.build(total), {"x": rows})
 
 
 def test_compare_warns_of_a_state_with_two_encodings(small):

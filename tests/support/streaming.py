@@ -108,18 +108,17 @@ def torch_gru(net, x):
     return _gru(net, x, lambda h, z, n: (net.op("MUL", net.op("SUB", h, n), z), n))
 
 
-def rnn(net, x):
+def rnn(net, x, gain=0.7):
     h = net.input(1, SIZE)
-    new = net.op("TANH", net.op("ADD", net.dense(x, SIZE), net.dense(h, SIZE, 0.7)))
+    new = net.op("TANH", net.op("ADD", net.dense(x, SIZE), net.dense(h, SIZE, gain)))
     return new, [(h, new)]
 
 
 def slow_mean(net, x):
     """Long before it has settled, each step changes it by less than 8 bits can hold."""
     mean = net.input(1, SIZE)
-    new = net.op(
-        "ADD", net.op("MUL", mean, 0.99), net.op("MUL", net.op("LOGISTIC", net.dense(x, SIZE, 0.1)), 0.01)
-    )
+    added = net.op("MUL", net.op("LOGISTIC", net.dense(x, SIZE, 0.1)), np.geomspace(0.001, 0.01, SIZE))
+    new = net.op("ADD", net.op("MUL", mean, 0.99), added)
     return new, [(mean, new)]
 
 

@@ -35,8 +35,8 @@ def test_what_accumulates_gets_16_bits_and_the_weights_keep_8():
     data = {"x": model.sequences(1, 300)}
     result = quantize_fast(model.content, data, target="micro")
     narrow = quantize_fast(model.content, data, target="micro", fallback="none")
-    assert streamed_db(model, result.to_bytes(), Micro(result.to_bytes(), 2)) > 25
-    assert streamed_db(model, narrow.to_bytes()) < 22
+    assert streamed_db(model, result.to_bytes(), Micro(result.to_bytes(), 2)) > 35
+    assert streamed_db(model, narrow.to_bytes()) < 20
     assert result.report.float_operators == 0 and result.report.states[0].type == "int16"
     assert Parsed(result.to_bytes()).one("FULLY_CONNECTED").inputs[1].dtype == "int8"
 
