@@ -14,7 +14,7 @@ from quantizer._interpreter.floats import by_graph, is_activation, trace_each
 from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._ops import Trait, has_trait
-from quantizer._ops.curves import LOGISTIC_REACH
+from quantizer._ops.definition import EVERYTHING
 from quantizer._planning import Plan
 from quantizer._planning.support import fixed_params
 
@@ -30,6 +30,7 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
     choosers: dict[Tensor, _Histogram | _Scores] = {}
     origins: dict[Tensor, Tensor] = {}  # A change of layout gives the same values again.
     for graph in by_graph(candidate.model, context.samples):
+        of_head = context.boxes.visible_ranges(graph, plan) if context.boxes else {}
         for tensor in (tensor for tensor, bits in adjustable_tensors(graph, plan).items() if bits == 8):
             source = (
                 tensor.producer.input(0)
@@ -41,7 +42,9 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
             if source in origins and source and graph.consumer_count(source) == 1:
                 origins[tensor] = origins[source]
             else:
-                span = _visible_span(graph, tensor, plan, context)
+                low, high = of_head.get(tensor, EVERYTHING)
+                span = Range(*(min(max(end, low), high) for end in plan.range_of(tensor)))
+                span = span if span.low < span.high else plan.range_of(tensor)
                 origins[tensor], choosers[tensor] = tensor, _chooser(graph, tensor, span)
     skipped = layers_in_bodies(candidate.model, plan)
     if not choosers:
@@ -87,16 +90,6 @@ def _given_as_codes(graph: Graph, plan: Plan) -> set[Tensor]:
         if has_trait(node, Trait.MOVES_DATA) and not given.isdisjoint(node.inputs):
             given.update(node.outputs)
     return given
-
-
-def _visible_span(graph: Graph, tensor: Tensor, plan: Plan, context: Context) -> Range:
-    """A detector of one class may return logits, whose LOGISTIC the caller computes."""
-    span, head = plan.range_of(tensor), context.boxes and context.boxes.dense
-    if head and head.has_logits and head.class_columns.total == 1:
-        position = head.class_columns.position
-        if (graph, position) in plan.returns and tensor is graph.outputs[position]:
-            return Range(*(min(max(end, -LOGISTIC_REACH), LOGISTIC_REACH) for end in span))
-    return span
 
 
 def _chooser(graph: Graph, tensor: Tensor, span: Range) -> "_Histogram | _Scores":

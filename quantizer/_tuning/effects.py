@@ -7,9 +7,10 @@ import numpy as np
 
 from quantizer._algorithms.analysis.derivatives import before_activation
 from quantizer._algorithms.analysis.sensitivity import sensitivities
+from quantizer._algorithms.analysis.visibility import visible_bounds
 from quantizer._algorithms.bias_correction import products_of
 from quantizer._algorithms.candidate import Candidate
-from quantizer._algorithms.context import Context
+from quantizer._algorithms.context import BACKWARD_WORK, Context
 from quantizer._graph import Node, Tensor, Use
 from quantizer._interpreter.floats import variables
 from quantizer._interpreter.rounding import rounded, rounding_params
@@ -37,14 +38,22 @@ def measure_effects(candidate: Candidate, plan: Plan, context: Context, *, corre
     weights: dict[Node, _Noise] = defaultdict(_Noise)
     in_int16: dict[Tensor, float] = defaultdict(float)
     sizes: dict[Tensor, int] = {}
-    samples = context.samples[: 2 * context.backward_passes]
+    saturating = {
+        tensor: span
+        for graph in candidate.model.graphs
+        for tensor in graph.tensors
+        if context.boxes and np.isfinite((span := visible_bounds(graph, tensor))[1])
+    }
+    samples = context.samples[: 2 * min(context.backward_passes, context.affordable(BACKWARD_WORK))]
     for tensor, gradient, known in sensitivities(candidate.model, samples, context):
         values, node = known[tensor], tensor.producer
         sizes[tensor] = values.size
         if gradient is None or not values.size:
             continue
         if params := rounding_params(tensor, plan):
-            activations[tensor].add(rounded(values, params) - values, gradient)
+            # What saturates a curve is no error, and would pass for a channel's mean error.
+            seen = np.clip(values, *bounds) if (bounds := saturating.get(tensor)) else values
+            activations[tensor].add(rounded(seen, params) - seen, gradient)
             fine = 2 * params.span.magnitude / DType.INT16.limits[1]
             in_int16[tensor] += float(np.square(gradient).sum()) * fine**2 / 12 / len(samples)
         if node and node in weight_errors:

@@ -1,5 +1,7 @@
 """The methods go by a detector's boxes, and need little memory for it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,12 +9,14 @@ import quantizer
 from quantizer._algorithms.analysis.attention import Attention
 from quantizer._algorithms.analysis.sensitivity import sensitivities
 from quantizer._algorithms.candidate import Candidate
+from quantizer._algorithms.mse_clipping import clip_ranges
 from quantizer._data import Sample
 from quantizer._evaluation.detection.boxes import iou
 from quantizer._evaluation.detection.recognition import recognize
 from quantizer._formats import read_model
 from quantizer._graph import entry_points
 from quantizer._interpreter import floats, recomputing
+from quantizer._numerics import Range
 from quantizer._tuning.holdout import split
 from quantizer._tuning.scorer import HoldoutScorer
 from tests.support import detectors
@@ -68,6 +72,15 @@ def test_a_detector_keeps_its_boxes_with_all_its_layers_in_int8(head):
         wanted, got = (detector.boxes(each.raw([image])) for each in (exact, ours))
         overlaps += iou(wanted.confident().corners[:, None], got.corners).max(1).tolist()
     assert np.mean(overlaps) > 0.97
+
+
+def test_the_sizes_of_boxes_that_cannot_be_get_no_range():
+    candidate, context = detector_of(detectors.raw_ssd())
+    for tensor, seen in candidate.plan.observed.items():
+        candidate.plan.observed[tensor] = replace(seen, chosen=Range(-500.0, seen.chosen.high))
+    clipped = clip_ranges(candidate, replace(context, saw_more=True)).candidate
+    boxes, logits = map(clipped.plan.range_of, clipped.model.graphs[0].outputs)
+    assert (boxes.low, logits.low) == (-15, -500)
 
 
 def test_a_model_that_is_too_large_to_hold_gets_the_same_gradients(monkeypatch):

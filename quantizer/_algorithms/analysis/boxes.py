@@ -3,21 +3,29 @@
 By plain SQNR, thousands of empty anchors would outvote them, and coordinates would outvote the scores.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantizer._data import Sample
+from quantizer._evaluation.detection.anchors import Anchored
 from quantizer._evaluation.detection.boxes import iou
 from quantizer._evaluation.detection.detectors import NOTICED, Columns, DenseDetector, Detector, PostProcessed
 from quantizer._evaluation.heads import inner_tensors
 from quantizer._evaluation.runner import single_samples
 from quantizer._graph import Graph, Tensor
-from quantizer._numerics import Array
+from quantizer._interpreter.floats import variables
+from quantizer._numerics import Array, Range
+from quantizer._ops import Trait, has_trait
+from quantizer._ops.curves import LOGISTIC_REACH
+from quantizer._planning import Plan
 from quantizer._runtime.constants import is_static, static_value
 
 _FEWEST_BOXES = 8  # With fewer, the tensors tell more.
+_LEAST_OFFSET, _LEAST_LOG_SIZE = -1.5, -3.0  # Against the anchor's size. No real box goes below them.
+_STEEPEST = 8.0  # Times the slope of the median box.
 _NUDGE = 1e-4  # Of a box's number, to find how fast it costs overlap.
 
 
@@ -50,6 +58,30 @@ class BoxObjective:
         """As a share of the energy."""
         pairs = zip(single_samples(sample, wanted), single_samples(sample, got), strict=True)
         return sum(self.detector.energy(*pair)[1] for pair in pairs) / self.energy
+
+    def visible_ranges(self, graph: Graph, plan: Plan) -> dict[Tensor, Range]:
+        """The values that the decoding behind the graph tells apart, for the tensors that only it reads."""
+        head, tensors, ranges = self.dense, detector_tensors(graph), dict[Tensor, Range]()
+        if (
+            head
+            and isinstance(coder := head.coder, Anchored)
+            and coder.has_log_sizes
+            and head.box_columns.total == 4
+        ):
+            lowest = min(_LEAST_OFFSET * max(coder.scales[:2]), _LEAST_LOG_SIZE * max(coder.scales[2:]))
+            ranges[tensors[head.box_columns.position]] = Range(lowest, math.inf)
+        # Several classes could go into a softmax. And a float output is left as it is.
+        if (
+            head
+            and head.has_logits
+            and head.class_columns.total == 1
+            and (graph, head.class_columns.position) in plan.returns
+        ):
+            ranges[tensors[head.class_columns.position]] = Range(-LOGISTIC_REACH, LOGISTIC_REACH)
+        for node in reversed(graph.nodes):
+            if has_trait(node, Trait.MOVES_DATA) and len(node.outputs) == 1 and node.output in ranges:
+                ranges |= {t: ranges[node.output] for t in variables(node) if graph.consumer_count(t) == 1}
+        return ranges
 
     def random_directions(
         self, sample: Sample, arrays: Sequence[Array], generator: np.random.Generator
@@ -98,4 +130,7 @@ def _slopes(detector: DenseDetector, arrays: Sequence[Array]) -> Iterator[tuple[
     has_area = iou(corners, corners)
     misfits = [has_area - iou(corners, detector.coder(numbers + nudge)) for nudge in _NUDGE * np.eye(4)]
     weights = np.linalg.norm(np.maximum(scores - NOTICED, 0), axis=1, keepdims=True)
-    yield detector.box_columns, weights * np.stack(misfits, 1) / _NUDGE
+    slopes = np.abs(np.stack(misfits, 1)) / _NUDGE
+    # A box of next to no size is lost by any error, and can be lost only once.
+    most = _STEEPEST * np.median(slopes[weights[:, 0] > 0], 0) if weights.any() else 0
+    yield detector.box_columns, weights * np.minimum(slopes, most)
