@@ -65,6 +65,14 @@ def test_an_unclear_case_is_refused_with_flags_that_settle_it():
     assert pairs_in(quantize_fast(model.content, model.sequences(2, 10), state=flags)) == model.pairs
 
 
+def test_the_flag_names_the_pairs(tmp_path):
+    model = streaming([rnn])
+    np.save(tmp_path / "data.npy", sequences := model.sequences(2, 5))
+    ((output, input),) = model.pairs.items()
+    got = ran(model, tmp_path / "data.npy", tmp_path, "--state", f"{output}={input}")
+    np.testing.assert_allclose(got, model.rollout(model.content, sequences)[:, 0], atol=1e-5)
+
+
 def test_a_forgotten_input_is_not_taken_for_state():
     net = Net()
     content = net.build(net.op("ADD", net.input(1, 4, name="a"), net.input(1, 4, name="b")))
