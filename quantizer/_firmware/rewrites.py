@@ -7,6 +7,7 @@ import numpy as np
 
 from quantizer._firmware.flatten import Listing
 from quantizer._firmware.geometry import StoredShapes
+from quantizer._firmware.tables import tabulate
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import QParams
 from quantizer._ops import Trait, has_trait
@@ -18,7 +19,8 @@ _WITH_EFFECTS = ("COPY", "LABEL", "JUMP")
 
 def rewrite(listing: Listing) -> Listing:
     nodes = [lowered for node in listing.nodes for lowered in _lower(_single_channel_as_convolution(node))]
-    return _without_dead_code(replace(listing, nodes=_mark_shared_weights(_fuse_pads(nodes))))
+    nodes = _mark_shared_weights(_fuse_pads(tabulate(nodes, listing.outputs)))
+    return _without_dead_code(replace(listing, nodes=nodes))
 
 
 def is_view(node: Node) -> bool:

@@ -38,9 +38,10 @@ def test_layers_overlap_and_strips_save_more(cpu, tmp_path):
 
 def test_a_pool_takes_each_row_as_it_is_made(tmp_path):
     net = Net()
-    x = net.pool("MAX_POOL_2D", net.op("TANH", net.conv(net.input(1, 30, 22, 1), 16)), 3, padding=SAME)
+    x = net.conv(net.input(1, 30, 22, 1), 16)
+    x = net.pool("MAX_POOL_2D", net.op("MUL", x, net.op("LOGISTIC", x)), 3, padding=SAME)
     (firmware,) = assert_cases_hold(tmp_path, "cortex-m0plus", [quantized_case("pool", net, [x])])
-    assert firmware.layers[0].operators == ["CONV_2D", "TANH", "MAX_POOL_2D"]
+    assert firmware.layers[0].operators == ["CONV_2D", "MUL", "MAX_POOL_2D"]  # The swish is one table.
     assert firmware.arena_bytes < 0.55 * 30 * 22 * 16
 
 

@@ -1,6 +1,5 @@
 """What an elementwise operator computes from one value, or one vector, of each input."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +21,6 @@ from quantizer._runtime.codegen.ir import F32, I8, I32, Value, element_of
 from quantizer._runtime.codegen.kernels.elementwise import float_steps, on_codes
 from quantizer._runtime.codegen.kernels.floats import RELATIONS
 from quantizer._runtime.codegen.kernels.rescale import centred
-from quantizer._runtime.reference import numpy_kernel
 
 Compute = Callable[..., Value]
 
@@ -60,14 +58,14 @@ class Function:
 def function_for(emit: RoutineBuilder, node: Node) -> Function:
     inputs, lanes = node.present_inputs, emit.isa.lanes
     source, target = inputs[0], node.output
+    if "table" in node.extras:
+        return _look_up(emit, source, node.extras["table"].view(np.int8))
     if any(tensor.is_quantized and tensor.params.is_per_axis for tensor in (*inputs, target)):
         raise UnsupportedError("an operand has more than one scale")
     if any(tensor.dtype.bits < 8 or tensor.dtype.numpy.kind not in "biuf" for tensor in (*inputs, target)):
         raise UnsupportedError(f"no kernel from {source.dtype} to {target.dtype}")
     if node.op in _ON_ANY_TYPE and target.dtype is not DType.UINT8:
         return Function(inputs, _ON_ANY_TYPE[node.op], 4 * lanes * all(t.dtype.bits == 8 for t in inputs), 2)
-    if table := _as_table(emit, node):
-        return table
     if node.op == "CAST":
         return Function(inputs, partial(_cast, source, target))
     if node.op == "DEQUANTIZE" and source.is_quantized:
@@ -100,19 +98,6 @@ def function_for(emit: RoutineBuilder, node: Node) -> Function:
     return Function(
         inputs, lambda *codes: to_codes(combine(*map(centred, codes, inputs)), target, bounds), lanes
     )
-
-
-def _as_table(emit: RoutineBuilder, node: Node) -> Function | None:
-    """If all that varies is one byte, and the result is one."""
-    varying = {t for t in node.present_inputs if not (t.is_constant and math.prod(t.shape) == 1)}
-    if len(varying) != 1 or any(t.dtype.bits != 8 for t in (*varying, node.output)):
-        return None
-    (source,) = varying
-    if source.dtype is DType.BOOL:
-        return None
-    codes = np.arange(256).astype(source.dtype.numpy)
-    operands = (codes if tensor is source else tensor.value.reshape(1) for tensor in node.present_inputs)
-    return _look_up(emit, source, np.asarray(numpy_kernel(node)(*operands)).view(np.int8))
 
 
 def _look_up(emit: RoutineBuilder, source: Tensor, table: Array) -> Function:

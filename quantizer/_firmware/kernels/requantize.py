@@ -85,14 +85,15 @@ def _with_rounding_instructions(emit: RoutineBuilder, layer: Layer, multiplier: 
 def _quick_double(emit: RoutineBuilder, layer: Layer, multiplier: Multiplier) -> Requantizer:
     """The multiplication also adds the zero point and the half for the second rounding."""
 
-    def formula(sums: Value, mantissa: Value, addend: Value, shift: Value) -> Value:
-        doubled = sums << 1
+    shifts, halves = -multiplier.exponent, 2 * layer.target.params.zero_point + 1
+
+    def formula(sums: Value, mantissa: Value, shift: Value, stored: Value | None = None) -> Value:
+        doubled, addend = sums << 1, stored or shift.like(halves) << (shift - 1)
         high = rescale.upper_word(emit, doubled, mantissa, addend, rounds=True)
         return (high + (doubled >> 31) if _rounds_negatives(layer) else high) >> shift
 
-    shifts = -multiplier.exponent
-    addends = (2 * layer.target.params.zero_point + 1) << (shifts - 1)
-    return Requantizer(emit, layer, 0, [multiplier.mantissa, addends, shifts], formula, adds_zero_point=True)
+    addends = [] if emit.is_compact else [halves << (shifts - 1)]
+    return Requantizer(emit, layer, 0, [multiplier.mantissa, shifts, *addends], formula, adds_zero_point=True)
 
 
 def _quick_reduced(emit: RoutineBuilder, layer: Layer, multiplier: Multiplier) -> Requantizer:
