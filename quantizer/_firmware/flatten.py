@@ -156,9 +156,8 @@ class _Flattener:
         """Its NumPy kernel checks the operands, and gives the true shapes."""
         _check_fixed_shapes(node)
         # Only in its graph can a recurrent operator tell whether another shares its state.
-        result = numpy_kernel(original if has_trait(node, Trait.RECURRENT) else node)(
-            *(tensor and _example(tensor) for tensor in node.inputs)
-        )
+        kernel = numpy_kernel(original if has_trait(node, Trait.RECURRENT) else node)
+        result = kernel(*(tensor and _example(tensor) for tensor in node.inputs))
         values = [np.asarray(each) for each in (result if isinstance(result, list) else [result])]
         pairs = list(zip(node.outputs, values, strict=True))
         if has_trait(node, Trait.READS_SHAPE) or all(tensor.is_constant for tensor in node.present_inputs):

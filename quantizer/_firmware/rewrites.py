@@ -48,9 +48,13 @@ def _single_channel_as_convolution(node: Node) -> Node:
 
 def _fuse_pads(nodes: list[Node]) -> list[Node]:
     """PAD(rows and columns) -> convolution    =>    convolution, which fills in the border as it goes"""
-    pads = {node.output: node for node in nodes if _pads_image(node)}
+    pads: dict[Tensor, Node] = {}
     fused = []
     for node in nodes:
+        if node.op == "LABEL":
+            pads.clear()  # A loop keeps alive only what it was given, which is the padded image.
+        elif _pads_image(node):
+            pads[node.output] = node
         if node.op in _CONVOLUTIONS and (pad := pads.get(node.input(0))):
             extras = node.extras | {"padding": pad.input(1).value[1:3].tolist()}
             node = node.clone(inputs=(pad.input(0), *node.inputs[1:]), extras=extras)

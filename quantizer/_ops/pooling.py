@@ -116,13 +116,19 @@ def _float_resize_bilinear(node: Node) -> Compute:
     return lambda values, size: _interpolate(node, values, size, whole=1)
 
 
+def corner_taps(node: Node, length: int, size: int) -> tuple[Array, Array, Array]:
+    """Like `bilinear_taps`, as the float and uint8 reference kernels have them: not clipped at the edges."""
+    at = _real_sources(node, length, size)
+    lower, upper = np.maximum(np.floor(at), 0), np.minimum(np.ceil(at), length - 1)
+    return lower.astype(np.int64), upper.astype(np.int64), at - lower
+
+
 def _resize_unsigned(node: Node, codes: Array, size: Array) -> Array:
     """The uint8 kernel weighs the four corners in float32, in this order."""
     sides = []
     for length, count in zip(codes.shape[1:], _requested_size(codes, size), strict=False):
-        at = _real_sources(node, length, count)
-        lower, upper = np.maximum(np.floor(at), 0), np.minimum(np.ceil(at), length - 1)
-        sides.append([(lower.astype(np.int64), 1 - (at - lower)), (upper.astype(np.int64), at - lower)])
+        lower, upper, weight = corner_taps(node, length, count)
+        sides.append([(lower, 1 - weight), (upper, weight)])
     corners = (
         codes[:, rows][:, :, columns] * down[:, None, None] * across[:, None]
         for columns, across in sides[1]

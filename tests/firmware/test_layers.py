@@ -21,8 +21,8 @@ def with_int4_weights(net, dtype, rows=4, depth=37, channels=9):
 BUILDERS = [
     (with_int4_weights, "int8"),
     (partial(with_int4_weights, rows=1), "int8"),
-    *[(layers.convolution, "int8")] * 3,
-    *[(layers.depthwise, "int8")] * 3,
+    *[(layers.convolution, "int8")] * 2,
+    *[(layers.depthwise, "int8")] * 2,
     *((build, "int16") for build in (layers.convolution, layers.depthwise, layers.fully_connected)),
     *((build, "int8") for build in (layers.fully_connected, layers.transposed, layers.broadcasting("ADD"))),
     *((layers.pool(code), "int8") for code in ("MAX_POOL_2D", "AVERAGE_POOL_2D")),

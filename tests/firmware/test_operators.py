@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import quantizer
+from quantizer._ops import OPERATORS, Trait
 from tests.ops.test_operators import ROWS
 from tests.support import programs
 from tests.support.boards import Case, assert_cases_hold, micro_case, quantized_case
 from tests.support.judges import LiteRT
-from tests.support.net import Net
+from tests.support.net import VALID, Net
 from tests.support.recurrent import lstm, svdf
 
 
@@ -19,7 +20,9 @@ def flat(results):
 @pytest.mark.parametrize(("scheme", "cpu"), [("int8", "cortex-m55"), ("int16x8", "cortex-m4")])
 def test_every_operator_equals_tflite_micro(scheme, cpu, tmp_path):
     net = Net()
-    outputs = flat(build(net) for _, build, *is_missing in ROWS.values() if not is_missing)
+    # Moving data is the same in any type.
+    names = [name for name in ROWS if scheme == "int8" or not OPERATORS[name].has(Trait.MOVES_DATA)]
+    outputs = flat(build(net) for _, build, *is_missing in map(ROWS.get, names) if not is_missing)
     assert_cases_hold(tmp_path, cpu, [quantized_case(scheme, net, outputs, scheme)])
 
 
@@ -53,6 +56,23 @@ def test_a_loop_in_a_branch(tmp_path):
     case = quantized_case("program", net, [programs.norm_in_loop_in_branch(net)], runs=4)
     assert len({inputs[0].item() for inputs in case.inputs}) == 2
     assert_cases_hold(tmp_path, "cortex-m55", [case])
+
+
+def test_what_a_loop_only_reads_survives_every_turn(tmp_path):
+    net = Net()
+    padded = net.op("PAD", net.input(1, 6, 6, 2), [[0, 0], [1, 1], [1, 1], [0, 0]])
+    condition, body = net.body(), net.body()
+    (turn, _, _), (count, image, total) = (
+        (each.input(dtype="int32"), each.input(*padded.shape), each.input(1, 6, 6, 2))
+        for each in (condition, body)
+    )
+    condition.returns(condition.op("LESS", turn, 3, dtype="bool"))
+    body.returns(body.op("ADD", count, 1), image, body.op("ADD", total, body.conv(image, 2, padding=VALID)))
+    indices = {"condSubgraphIndex": condition.index, "bodySubgraphIndex": body.index}
+    results = net.call("WHILE", [0, padded, np.zeros(total.shape)], [count, image, total], **indices)
+    content, inputs = net.build(results[2]), net.samples(1)
+    case = Case("loop", content, inputs, [LiteRT(content).raw(inputs[0])], tolerance=1e-5)
+    assert_cases_hold(tmp_path, "x86-64", [case])
 
 
 def test_indices_that_come_at_run_time(tmp_path):

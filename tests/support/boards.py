@@ -232,5 +232,6 @@ def assert_cases_hold(folder, cpu, cases, float_abi=None):
                 tolerance = case.tolerance * (at > 0)
                 if (misses := ~np.isclose(actual, expected, tolerance, tolerance, equal_nan=True)).any():
                     wrong[case.label] = at, f"{misses.mean():.1%}", actual[misses][:3], expected[misses][:3]
-    assert (wrong, offset) == ({}, len(printed))
+    assert not wrong, wrong
+    assert offset == len(printed)
     return compiled

@@ -87,13 +87,19 @@ def _quick_double(emit: RoutineBuilder, layer: Layer, multiplier: Multiplier) ->
 
     shifts, halves = -multiplier.exponent, 2 * layer.target.params.zero_point + 1
 
-    def formula(sums: Value, mantissa: Value, shift: Value, stored: Value | None = None) -> Value:
-        doubled, addend = sums << 1, stored or shift.like(halves) << (shift - 1)
+    def formula(sums: Value, mantissa: Value, addend: Value, shift: Value) -> Value:
+        doubled = sums << 1
         high = rescale.upper_word(emit, doubled, mantissa, addend, rounds=True)
         return (high + (doubled >> 31) if _rounds_negatives(layer) else high) >> shift
 
-    addends = [] if emit.is_compact else [halves << (shifts - 1)]
-    return Requantizer(emit, layer, 0, [multiplier.mantissa, shifts, *addends], formula, adds_zero_point=True)
+    def with_fewer_constants(sums: Value, mantissa: Value, shift: Value) -> Value:
+        return formula(sums, mantissa, shift.like(halves) << (shift - 1), shift)
+
+    if emit.is_compact:
+        columns = [multiplier.mantissa, shifts]
+        return Requantizer(emit, layer, 0, columns, with_fewer_constants, adds_zero_point=True)
+    columns = [multiplier.mantissa, halves << (shifts - 1), shifts]
+    return Requantizer(emit, layer, 0, columns, formula, adds_zero_point=True)
 
 
 def _quick_reduced(emit: RoutineBuilder, layer: Layer, multiplier: Multiplier) -> Requantizer:

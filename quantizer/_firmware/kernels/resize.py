@@ -6,7 +6,7 @@ from quantizer._firmware.routine import RoutineBuilder
 from quantizer._graph import Node
 from quantizer._numerics import DType
 from quantizer._ops import UnsupportedError
-from quantizer._ops.pooling import bilinear_taps
+from quantizer._ops.pooling import bilinear_taps, corner_taps
 from quantizer._runtime.codegen.ir import F32, I32, I64, Index, Pointer, Value
 from quantizer._runtime.codegen.ir.values import BITS
 
@@ -20,7 +20,9 @@ def bilinear(emit: RoutineBuilder, node: Node) -> None:
     (images, height, width, channels), kind = source.shape, _SUMS[source.dtype]
 
     def taps(axis: int, pitch: int) -> list[Pointer]:
-        lower, upper, shares = bilinear_taps(node, source.shape[axis], target.shape[axis])
+        lower, upper, shares = (corner_taps if kind == F32 else bilinear_taps)(
+            node, source.shape[axis], target.shape[axis]
+        )
         starts = (emit.table(cells * pitch, np.int32) for cells in (lower, upper))
         return [*starts, emit.table(shares, np.float32 if kind == F32 else np.int32)]
 
@@ -40,12 +42,15 @@ def bilinear(emit: RoutineBuilder, node: Node) -> None:
                         for row in (top, bottom)
                         for cell in (left, right)
                     )
-                    result = _between(_between(a, b, across), _between(c, d, across), down)
-                    if kind != F32:
+                    if kind == F32:  # In the reference kernel's order, for the same last bit.
+                        up, back = 1.0 - down, 1.0 - across
+                        result = a * up * back + c * down * back + b * up * across + d * down * across
+                    else:
+                        result = _between(_between(a, b, across), _between(c, d, across), down)
                         result = (result + 2**19 + (result >> (BITS[kind] - 1))) >> 20
                     outputs.put(result.to(inputs.element))
 
 
 def _between(near: Value, far: Value, share: Value) -> Value:
-    """Integers gain 10 fractional bits."""
-    return (near if near.is_float else near << 10) + (far - near) * share.to(near.element)
+    """With 10 more fractional bits."""
+    return (near << 10) + (far - near) * share.to(near.element)
