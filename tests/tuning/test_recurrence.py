@@ -38,7 +38,7 @@ def test_what_accumulates_gets_16_bits_and_the_weights_keep_8():
     assert streamed_db(model, result.to_bytes(), Micro(result.to_bytes(), 2)) > 35
     assert streamed_db(model, narrow.to_bytes()) < 20
     assert result.report.float_operators == 0 and result.report.states[0].type == "int16"
-    assert {layer.inputs[1].dtype for layer in Parsed(result.to_bytes()).all("FULLY_CONNECTED")} == {"int8"}
+    assert {layer.inputs[1].type for layer in Parsed(result.to_bytes()).all("FULLY_CONNECTED")} == {"int8"}
 
 
 def test_a_memory_that_counts_without_end_is_clipped_and_all_runs_on_the_npu():
