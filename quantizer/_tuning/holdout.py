@@ -1,5 +1,6 @@
 """Samples that no method is fitted on, and the ranges that calibration owes to them."""
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,12 +13,14 @@ from quantizer._data import Sample
 from quantizer._data.sequences import are_sequences
 from quantizer._evaluation.rarity import unusual_samples
 from quantizer._graph import Tensor
+from quantizer._interpreter.floats import bytes_of
 from quantizer._numerics import DType, Range
 from quantizer._numerics.statistics import Observed
 
 FEWEST_SAMPLES, FEWEST_FITTED = 5, 3  # For the accuracy methods. The split leaves that many of those.
 FEWEST_FOR_A_FIGURE = 6
 _UNUSUAL_FIRST = 8
+_WORTH_COLLECTING = 20_000_000  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,9 @@ class RangesSet:
                     if _within(seen, [span]) != Range(seen.lowest[0], seen.highest[0]):
                         # A stretch with a gap would start again from the float model's state.
                         self.setting_none = [] if is_stretched else _without(self.setting_none, [sample])
+        if sum(map(bytes_of, tensors)) > _WORTH_COLLECTING:
+            del calibrator
+            gc.collect()  # Its interpreter hangs in a cycle, and holds every activation.
 
     def undone(self) -> Candidate:
         """With the ranges that calibration would have found without them, or else the candidate as it is."""

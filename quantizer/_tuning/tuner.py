@@ -19,6 +19,8 @@ from quantizer._tuning.scorer import HoldoutScorer, Score
 
 _log = logging.getLogger(__name__)
 _DAMPING_STEPS, _WORTH_A_STEP = 4, 0.2  # The latter in dB.
+# In dB. Fitted on a few images, they would make every later trial a matter of luck.
+_BIASES_OF_A_DETECTOR = 1.0
 _BEYOND_LUCK = 4.0  # In dB, on a handful of samples.
 
 
@@ -118,7 +120,8 @@ class _Tuner:
                 self._start, self._start_score = self._best, self._best_score
             elif fit := self._fits.get(each):
                 if not fit.weights and (not fit.adds_biases or lacks_biases(self._best.candidate)):
-                    self._try(each.name, self._best, [], self._best.fit + fit, each.min_gain_db)
+                    least = _BIASES_OF_A_DETECTOR if self._context.boxes else each.min_gain_db
+                    self._try(each.name, self._best, [], self._best.fit + fit, least)
             elif each.prepares:
                 base = self._before.get(each.prepares, self._best)
                 if (opened := self._applied(each, base)) is not base and self._try(
