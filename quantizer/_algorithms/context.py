@@ -28,6 +28,10 @@ class Caution:
     damping: float = 15.0  # Of the correlations between a layer's inputs.
 
 
+# The largest activations lie in a few pixels, and an object is seen by many.
+FOR_DETECTORS = Caution(clipping=1.0)
+
+
 @dataclass(frozen=True)
 class Context:
     samples: Sequence[Sample]

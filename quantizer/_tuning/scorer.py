@@ -12,7 +12,7 @@ import numpy as np
 from quantizer._algorithms.analysis.boxes import BoxObjective, detector_arrays, detector_tensors
 from quantizer._algorithms.analysis.objective import Scored, scored_heads, scored_tensors
 from quantizer._algorithms.candidate import Candidate, build
-from quantizer._algorithms.context import Context
+from quantizer._algorithms.context import FOR_DETECTORS, Caution, Context
 from quantizer._data.sequences import are_sequences, state_outputs
 from quantizer._evaluation import Runner
 from quantizer._evaluation.detection.detectors import Detector
@@ -106,6 +106,7 @@ class HoldoutScorer:
             self.heads,
             len(self._parts.unusual),
             backward_passes,
+            FOR_DETECTORS if self._boxes else Caution(),
             saw_more=self._parts.saw_more,
             boxes=self._boxes,
             sample_bytes=self._sample_bytes,
