@@ -224,6 +224,7 @@ OPERATORS = [
         Constraint.TIED,
         Versions(2, runtimes={2: "2.5.0"}),
         _depth_to_space,
+        options_table="DepthToSpaceOptions",
         traits=Trait.HOMOGENEOUS,
     ),
     Operator("SPACE_TO_BATCH_ND", Constraint.TIED, _BLOCKS_VERSIONS, _space_to_batch),

@@ -9,7 +9,7 @@ from quantizer._numerics import DType, QParams
 from quantizer._ops import Trait, has_trait
 from quantizer._ops.integer import Activation
 from quantizer._ops.window import VALID_PADDING
-from quantizer._passes.editing import integer_constant
+from quantizer._passes.editing import integer_constant, same_encoding
 from quantizer._passes.shapes import KnownShapes
 
 _CLAMPS = {"RELU": Activation.RELU, "RELU6": Activation.RELU6, "RELU_N1_TO_1": Activation.RELU_N1_TO_1}
@@ -67,6 +67,32 @@ def pools_as_sums(graph: Graph) -> bool:
     return changed
 
 
+def upsampling_as_copies(graph: Graph) -> bool:
+    """x -> RESIZE_NEAREST_NEIGHBOR(twice the size)    =>    CONCAT(x, x, x, x) -> DEPTH_TO_SPACE"""
+    shapes, changed = KnownShapes(graph), False
+    for node in graph.nodes:
+        if node.op != "RESIZE_NEAREST_NEIGHBOR" or not _is_int8(node) or node.options.get("align_corners"):
+            continue
+        source, sizes = node.input(0), shapes.dimensions(node.input(0)) or (-1,)
+        if (
+            len(sizes) != 4
+            or -1 in sizes[1:]
+            or not node.input(1).is_constant
+            or not same_encoding(source, node.output)
+        ):
+            continue
+        if node.input(1).value.tolist() == [2 * sizes[1], 2 * sizes[2]]:
+            shape, signature = ((*each[:3], 4 * sizes[3]) for each in (source.shape, sizes))
+            copies = source.clone(
+                name=f"{node.name}/copies", shape=shape, signature=source.signature and signature
+            )
+            graph.add(Node("CONCATENATION", (source,) * 4, (copies,), {"axis": 3}), before=node)
+            graph.set_input(node, 0, copies)
+            _become(graph, node, "DEPTH_TO_SPACE", [], block_size=2)
+            changed = True
+    return changed
+
+
 def _average_by_convolution(graph: Graph, pool: Node, shape: tuple[int, ...]) -> None:
     # With weights of 1 the kernels' two roundings would both meet ties, and shift the mean.
     codes, share = np.full(shape, 127), 1 / 127 / math.prod(shape[:3])
@@ -90,4 +116,4 @@ def _become(graph: Graph, node: Node, op: str, constants: list[Tensor], **option
     graph.rewire(node, inputs=[node.input(0), *constants])
 
 
-XNNPACK_FORMS = [plain_reshapes, clamps_as_sums, pools_as_sums]
+XNNPACK_FORMS = [plain_reshapes, clamps_as_sums, pools_as_sums, upsampling_as_copies]

@@ -41,6 +41,7 @@ BETWEEN = {
     "clamped pool": (pooled(3, 2, padding=VALID, fusedActivationFunction=RELU6), []),
     "even pool": (pooled(2, 2, padding=SAME), []),
     "expand": (lambda net, x: net.op("EXPAND_DIMS", net.dense(net.op("RESHAPE", x, [1, 256, 64]), 8), 1), []),
+    "upsampling": (lambda net, x: net.op("RESIZE_NEAREST_NEIGHBOR", x, [32, 32], halfPixelCenters=True), []),
     "hard swish": (lambda net, x: net.op("HARD_SWISH", x), ["HARD_SWISH"]),
     "prelu": (lambda net, x: net.op("PRELU", x, net.random(1, 1, 64, scale=0.3)), ["PRELU"]),
     "attention": (attention, ["SOFTMAX"]),
