@@ -1,4 +1,13 @@
+import gc
+
 import pytest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """What is imported by now, such as TensorFlow, would be walked by every full garbage collection."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

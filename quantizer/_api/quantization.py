@@ -131,7 +131,7 @@ def quantize(
         profiles=profile_files(target),
     )
     collect_rarely(original.module)
-    refuse_if_quantized(original.module)
+    refuse_if_quantized(original.module, settings.target)
     with showing_progress(progress):
         file, summary, inputs = pipeline.quantize(original, calib, open_statistics(stats, original), request)
     result = Result(file.content, summary, inputs)

@@ -18,6 +18,7 @@ from quantizer._runtime.control import has_state
 
 BYTES_FOR_OBSERVING = 600_000_000  # Beyond it, no thread and no form is added unless the user asks.
 _THREADS_BY_DEFAULT = 8
+_WORTH_COLLECTING = 2**25  # Bytes. A collection can take longer than a small model's whole calibration.
 _WORTH_A_THREAD = 1e6  # Bytes of activations. Below this the time goes to Python, which threads do not help.
 
 
@@ -80,7 +81,8 @@ def observe(
             totals = [[observer_for(method) for method in own] for own in job.methods]
             for _, parts in run_shards(job, samples, pool):
                 merge_observers(totals, parts)
-    gc.collect()  # The interpreters hang in cycles, and what follows needs their memory.
+    if bytes_to_observe(job.forms) > _WORTH_COLLECTING:
+        gc.collect()  # The interpreters hang in cycles, and what follows needs their memory.
     return totals
 
 

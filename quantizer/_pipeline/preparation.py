@@ -4,6 +4,7 @@ from quantizer import _graph
 from quantizer._errors import ModelError
 from quantizer._formats import convert_model
 from quantizer._numerics import DType
+from quantizer._ops import Trait, has_trait
 from quantizer._passes import legalize, prepare_for_quantizing
 from quantizer._passes.recurrent import lower_recurrent
 from quantizer._passes.targeting import rewrite_for_target, write_static_shapes
@@ -13,6 +14,8 @@ from quantizer._planning import Scheme, Settings
 from quantizer._planning.precision import computes_in_float
 from quantizer._runtime.control import has_state
 from quantizer._runtime.shapes import observe_shapes
+from quantizer._targets import Target
+from quantizer._targets.xnnpack import is_faster_in_float
 
 
 def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
@@ -36,8 +39,12 @@ def _fewest_bits_to_expand(scheme: Scheme) -> int:
     return 0 if scheme.needs_data else scheme.weights.bits + (not scheme.is_hybrid)
 
 
-def refuse_if_quantized(model: _graph.Model) -> None:
+def refuse_if_quantized(model: _graph.Model, target: Target) -> None:
     """A model of integers alone, such as one that only moves indices, has simply nothing to quantize."""
     has_codes = any(tensor.is_quantized for node in model.nodes() for tensor in node.outputs)
-    if has_codes and not any(map(computes_in_float, model.nodes())):
+    floats = list(filter(computes_in_float, model.nodes()))
+    if has_codes and not floats:
         raise ModelError("the model is already quantized: it has no float operator left")
+    is_meant = target.uses_xnnpack and any(map(is_faster_in_float, floats))
+    if has_codes and is_meant and all(is_faster_in_float(n) or has_trait(n, Trait.RESHAPES) for n in floats):
+        raise ModelError("the model is already quantized: its few float operators are faster so in LiteRT")

@@ -1,6 +1,7 @@
 """Choices that are made for XNNPACK's sake, since what it does not take is slow and splits the graph."""
 
 import math
+from collections.abc import Iterable
 
 from quantizer._graph import Model, Node, Tensor
 from quantizer._graph.interface import entry_graphs
@@ -24,9 +25,15 @@ def faster_in_float(model: Model, plan: Plan) -> list[Node]:
         for node in filter(is_faster_in_float, plan.types)
         if not any(map(plan.is_pinned, (node.input(0), node.output)))
     ]
-    is_worth_it = sum(math.prod(node.output.shape) for node in slow) >= _WORTH_CONVERTING
+    if _values(plan.types) < _WORTH_CONVERTING:
+        return []
+    is_worth_it = _values(slow) >= _WORTH_CONVERTING
     outputs = {tensor for graph in entry_graphs(model) for tensor in graph.outputs}
     return [each for node in slow for each in _last_steps(node, plan, outputs) or [node] * is_worth_it]
+
+
+def _values(nodes: Iterable[Node]) -> int:
+    return sum(math.prod(tensor.shape) for node in nodes for tensor in node.outputs)
 
 
 def _last_steps(node: Node, plan: Plan, outputs: set[Tensor]) -> list[Node]:

@@ -23,7 +23,6 @@ IN_FLOAT = {
     "detector_head_concat": "CONCATENATION",
     "exp_box_decode": "ADD EXP MUL",
     "log_mel_front_end": "MUL RESHAPE RFFT2D RESHAPE FULLY_CONNECTED LOG",
-    "metadata_and_labels": "SOFTMAX",  # The last operator, which XNNPACK only takes in float.
     "output_units": "MUL",
     "raw_feature_units": "SUB MUL",
     "wide_softmax": "SOFTMAX",
@@ -117,11 +116,12 @@ def test_attention_additive_mask():
 
 
 def test_bias_overflow():
-    bias = parsed("bias_overflow").one("CONV_2D").inputs[2]
+    result = quantized("bias_overflow", granularity="channel")
+    bias = Parsed(result.to_bytes()).one("CONV_2D").inputs[2]
     expected = Parsed(original("bias_overflow")).one("CONV_2D").inputs[2].value
     assert np.abs(bias.value).max() <= 2**30
     np.testing.assert_allclose((bias.value * np.array(bias.scales))[:2], expected[:2], rtol=1e-5)
-    assert "2 channels" in quantized("bias_overflow").report.repairs[0]
+    assert "2 channels" in result.report.repairs[0]
 
 
 def test_detector_head_concat():

@@ -163,7 +163,7 @@ def test_one_output_of_a_split_is_not_overwritten(net, x):
 @pytest.mark.parametrize("source_kind", ["free", "fixed", "shared"])
 def test_padv2_with_the_lowest_float_takes_the_parameters_of_its_input(net, x, fill, source_kind):
     source = net.op("TANH", net.conv(x, 4)) if source_kind == "fixed" else net.conv(x, 4)
-    pooled = net.pool("MAX_POOL_2D", net.op("PADV2", source, BORDER, fill), 3, 1)
+    pooled = net.pool("MAX_POOL_2D", net.op("PADV2", source, BORDER, fill), 2, 1)
     parsed = quantized(net, pooled, *[source] * (source_kind == "shared"))
     pad = parsed.one("PADV2")
     assert pad.inputs[0].params == (FIXED["TANH"] if source_kind == "fixed" else own_params(net, source))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import quantizer
 from quantizer._formats import read_model
 from quantizer._targets.xnnpack import is_delegated
 from tests.ops.test_operators import ROWS, build
@@ -78,7 +79,7 @@ def test_a_padded_pool_stays():
 
 def test_the_last_softmax_follows_the_dequantize():
     net = Net()
-    model = net.build(net.op("SQUEEZE", net.softmax(net.dense(net.input(1, 1, 8), 10)), squeezeDims=[1]))
+    model = net.build(net.op("SQUEEZE", net.softmax(net.dense(net.input(2048, 1, 8), 10)), squeezeDims=[1]))
     result = quantize_fast(model, net.samples(6))
     assert Parsed(result.to_bytes()).names == [
         "QUANTIZE",
@@ -89,6 +90,8 @@ def test_the_last_softmax_follows_the_dequantize():
     ]
     assert partitions(result.to_bytes()) == WHOLE
     assert "XNNPACK" in result.report.fallbacks[0].reason
+    with pytest.raises(quantizer.ModelError, match="already quantized"):
+        quantize_fast(result.to_bytes(), net.samples(6))
 
 
 def separable():

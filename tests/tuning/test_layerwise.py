@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quantizer._algorithms.bias_correction import BIAS_CORRECTION
+from quantizer._algorithms.bias_correction import NEW_BIASES
 from quantizer._algorithms.candidate import build
 from quantizer._algorithms.gptq import GPTQ
 from quantizer._algorithms.layerwise import Fit
@@ -36,7 +36,7 @@ LAYERS = {
     "depthwise": lambda net, x: depthwise(net, x, multiplier=2),
     "dense": lambda net, x: net.op("FULLY_CONNECTED", x, net.random(6, 8), None, keepNumDims=True),
 }
-BIASES = BIAS_CORRECTION.apply
+BIASES = NEW_BIASES.apply
 W4 = Settings(scheme=SCHEMES["w4"])
 
 

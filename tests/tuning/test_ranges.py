@@ -4,14 +4,16 @@ import pytest
 import quantizer
 from quantizer._algorithms.candidate import build
 from quantizer._algorithms.mse_clipping import clip_ranges
+from quantizer._planning import Settings
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import Net
+from tests.support.planning import NO_DELEGATE
 from tests.support.tuning import candidate_of
 
 
 def narrowed(model, samples, operator):
     """The file, and the range of the operator's input."""
-    candidate = clip_ranges(*candidate_of(model, samples)).candidate
+    candidate = clip_ranges(*candidate_of(model, samples, Settings(target=NO_DELEGATE))).candidate
     content = bytes(build(candidate).content)
     scale, zero_point = Parsed(content).one(operator).inputs[0].params
     return content, (scale * (-128 - zero_point), scale * (127 - zero_point))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._algorithms.bias_correction import BIAS_CORRECTION
+from quantizer._algorithms.bias_correction import BIAS_CORRECTION, NEW_BIASES
 from quantizer._algorithms.candidate import build
 from quantizer._algorithms.context import Caution
 from quantizer._algorithms.least_squares import LEAST_SQUARES
@@ -157,7 +157,7 @@ WITH_BIASES["matmul and add"] = lambda net: net.op("ADD", KINDS["matmul"](net), 
 
 @pytest.mark.parametrize("kind", WITH_BIASES)
 def test_bias_correction_reaches_every_kind(kind, monkeypatch):
-    monkeypatch.setattr(tuning, "ALGORITHMS", [BIAS_CORRECTION])
+    monkeypatch.setattr(tuning, "ALGORITHMS", [BIAS_CORRECTION, NEW_BIASES])
     offset = 4 * np.resize([1, -1], WIDE if kind == "wide" else WIDTH)  # The branch is still left to chance.
     wanted, before, after, _ = with_and_without_data(WITH_BIASES[kind], offset, count=24)
     assert sqnr(wanted, after) > sqnr(wanted, before) + 6

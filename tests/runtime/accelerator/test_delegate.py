@@ -46,7 +46,7 @@ def where(content, target):
 def mixed():
     net = Net()
     stem = net.conv(net.input(1, 8, 8, 3), 4, fusedActivationFunction=RELU)
-    detour = net.conv(net.op("REVERSE_V2", stem, [1]), 4, 1)
+    detour = net.conv(net.op("GATHER_ND", stem, [[0]]), 4, 1)
     pooled = net.pool("AVERAGE_POOL_2D", net.op("ADD", net.conv(stem, 4), detour))
     head = net.dense(net.op("RESHAPE", pooled, [1, 64]), 40, keepNumDims=False)
     return net.build(net.op("LOGISTIC", head)), net.samples(8)

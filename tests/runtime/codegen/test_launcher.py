@@ -22,7 +22,8 @@ def case():
     )
     joined = net.concat(net.op("ADD", net.conv(mixed, 24, 1), x), net.op("TANH", x))
     model = net.build(net.softmax(net.pool("MAX_POOL_2D", joined)))
-    content, (sample,) = best_result(model, net.samples(2), effort="fast").to_bytes(), net.samples(1)
+    content = best_result(model, net.samples(2), effort="fast", fallback="none").to_bytes()
+    (sample,) = net.samples(1)
     return content, sample, LiteRT(content, REFERENCE).raw(sample)[0]
 
 

@@ -134,7 +134,7 @@ def test_two_layers_never_share_a_loop(net):
     assert [operators for operators, _ in plan] == ["CONV_2D", "CONV_2D ADD"]
 
 
-@pytest.mark.parametrize("tokens", [1, 17, 150])
+@pytest.mark.parametrize("tokens", [2, 17, 150])
 def test_attention_is_one_region(net, tokens):
     def heads(order):
         return net.op("TRANSPOSE", net.op("RESHAPE", net.input(2, tokens, 30), [2, tokens, 3, 10]), order)
