@@ -126,7 +126,7 @@ def main() -> None:
     tasks = runpy.run_path(str(arguments.shared / "tools" / "tasks.py"))
     with tempfile.TemporaryDirectory() as folder:
         for tool in arguments.tools:
-            for name in ("yolox_nano", "ssd_mobilenet_v2")[: 1 if tool == "wide" else 2]:
+            for name in ("yolox_nano", "ssd_mobilenet_v2")[: 1 if tool in ("wide", "ethos-u55") else 2]:
                 print(
                     name, tool, json.dumps(row(tasks, name, tool, arguments.peer, Path(folder))), flush=True
                 )
