@@ -24,6 +24,7 @@ from quantizer._pipeline.goals import Aim
 from quantizer._pipeline.preparation import refuse_if_quantized
 from quantizer._pipeline.progress import showing_progress
 from quantizer._pipeline.recipes import RecipeSource, open_recipe
+from quantizer._pipeline.request import Request
 from quantizer._pipeline.settings import choose_settings, profile_files
 from quantizer._pipeline.tuning import EFFORTS
 
@@ -104,7 +105,7 @@ def quantize(
     )
     if report and save_recipe and Path(report).resolve() == Path(save_recipe).resolve():
         raise OptionError("report and save_recipe name the same file")
-    request = pipeline.Request(
+    request = Request(
         settings=settings,
         recipe=rules,
         effort=effort,

@@ -16,7 +16,7 @@ from quantizer._algorithms.range_headroom import RANGE_HEADROOM, add_headroom
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
 from quantizer._notices import Notice
-from quantizer._pipeline.checking import Check, repair_margin
+from quantizer._pipeline.checking import Check, repair_margin, ruins
 from quantizer._pipeline.goals import Gauge, margin
 from quantizer._pipeline.remedies import interface_causes
 from quantizer._runtime.control import has_state, obstacle_to_stepping
@@ -91,13 +91,17 @@ class Tuner:
             return Tuning(build(self._start))
         self._start = self._with_fitted_cells(self._start)
         tuning = self._run(gauge, is_replayable)
-        if tuning.raised and not self._market.budget.holds(tuning.file):
-            # The search has only made up for cuts that were in vain.
-            self._market = replace(
-                self._market, prices=self._start.plan.settings.target.prices, budget=Budget()
-            )
+        if self._has_cut_in_vain(tuning):
+            prices = self._start.plan.settings.target.prices
+            self._market = replace(self._market, prices=prices, budget=Budget())
             tuning = replace(self._run(gauge, is_replayable), is_too_tight=True)
         return tuning
+
+    def _has_cut_in_vain(self, tuning: Tuning) -> bool:
+        """The cuts for a budget ruined the file, or the search made up for them and left the budget."""
+        if (budget := self._market.budget) == Budget() or not self.uses_methods:
+            return False
+        return bool(ruins(tuning.judgements or ()) or (tuning.raised and not budget.holds(tuning.file)))
 
     def _run(self, gauge: Gauge | None, is_replayable: bool) -> Tuning:
         attempt = self._attempt(self._start)
