@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import cache
 
 import jsonschema
 import numpy as np
@@ -32,9 +33,14 @@ def model(tmp_path):
     return shutil.copy(EXAMPLE / "model.tflite", tmp_path / "model.tflite")
 
 
+@cache
+def example_result():
+    return quantizer.quantize(EXAMPLE / "model.tflite", EXAMPLE / "data")
+
+
 @pytest.fixture
 def quantized(model, tmp_path):
-    quantizer.quantize(model, EXAMPLE / "data").save(tmp_path / "small.tflite")
+    example_result().save(tmp_path / "small.tflite")
     return tmp_path / "small.tflite"
 
 
