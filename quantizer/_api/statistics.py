@@ -21,7 +21,8 @@ from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.preparation import refuse_if_quantized
 from quantizer._pipeline.progress import showing_progress
 from quantizer._pipeline.saved import Saved
-from quantizer._pipeline.settings import profile_files
+from quantizer._pipeline.settings import default_target, profile_files
+from quantizer._targets import load_target
 
 
 class Statistics:
@@ -92,7 +93,7 @@ def calibrate(
     if not isinstance(keep, Integral) or keep < 0:
         raise OptionError(f"keep must be a whole number of at least 0, not {keep!r}")
     original = open_model(model)
-    refuse_if_quantized(original.module)
+    refuse_if_quantized(original.module, load_target(target or default_target(original.module.format)))
     saved = open_statistics(stats, original)
     reading = DataOptions(
         mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level, state
