@@ -98,6 +98,26 @@ def yolov8(unit=SIDE, more=None, batch=1, is_disguised=False):
     return b.net.build(output, *[b.net.conv(b.image, 32)] * (more == "masks"))
 
 
+def yolov8_with_dfl(unit=1):
+    """Each side's distance from the middle of the cell is the mean of a distribution over 16 bins."""
+    b = _Builder()
+    net, cells = b.net, _cells()
+    bins = b.rows([b.constant(s, np.tile([5, 5, *[-5] * 14], 4)) for s in STRIDES], 64)
+    shares = net.softmax(net.op("RESHAPE", bins, [1, -1, 4, 16]))
+    means = net.op(
+        "CONV_2D", shares, np.arange(16.0).reshape(1, 1, 1, 16), [0.0], padding=VALID, strideW=1, strideH=1
+    )
+    sides = net.op("RESHAPE", means, [1, -1, 4])
+    start, end = (
+        net.op(op, cells[:, :2] + 0.5, b.part(sides, at, at + 2)) for op, at in (("SUB", 0), ("ADD", 2))
+    )
+    boxes = net.concat(net.op("MUL", net.op("ADD", start, end), 0.5), net.op("SUB", end, start))
+    scores = b.sigmoid(b.rows([b.classes(s) for s in STRIDES], CLASSES))
+    return net.build(
+        net.op("TRANSPOSE", net.concat(net.op("MUL", boxes, cells[:, 2:] / unit), scores), [0, 2, 1])
+    )
+
+
 def yolov5(unit=SIDE):
     """[1, 3 * cells, 5 + classes], from one layer for each scale. Only a cell's first anchor ever fires."""
     b = _Builder()

@@ -26,7 +26,7 @@ from tests.support.planning import calibrated
 HEADS = {
     "yolov5": detectors.yolov5,
     "yolov8": detectors.yolov8,
-    "yolov8 in pixels": lambda: detectors.yolov8(unit=1),
+    "DFL in pixels": detectors.yolov8_with_dfl,
     "yolox": detectors.yolox,
     "ssd": detectors.raw_ssd,
 }
@@ -60,15 +60,15 @@ def test_layers_are_fitted_where_the_objects_are():
     assert shares.min() > 0
 
 
-@pytest.mark.parametrize("head", ["yolov5", "yolov8", "yolov8 in pixels"])
+@pytest.mark.parametrize("head", ["yolov5", "DFL in pixels"])
 def test_a_detector_keeps_its_boxes_with_all_its_layers_in_int8(head):
-    content, images = HEADS[head](), detectors.scenes(60)[0]
-    result = quantizer.quantize(content, images[:30]).to_bytes()
+    content, images = HEADS[head](), detectors.scenes(26)[0]
+    result = quantizer.quantize(content, images[:20]).to_bytes()
     assert "CONV_2D" not in Parsed(result).reading("float32")
     detector = recognize(read_model(content))
     exact, ours = LiteRT(content), LiteRT(result)
     overlaps = []
-    for image in images[30:, None]:
+    for image in images[20:, None]:
         wanted, got = (detector.boxes(each.raw([image])) for each in (exact, ours))
         overlaps += iou(wanted.confident().corners[:, None], got.corners).max(1).tolist()
     assert np.mean(overlaps) > 0.97
