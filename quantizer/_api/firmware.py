@@ -30,7 +30,7 @@ def compile(
     check_name(name)
     ram, flash = (
         None if limit is None else parse_bytes(option, limit)
-        for option, limit in (("max_ram", max_ram), ("max_flash", max_flash))
+        for option, limit in (("--max-ram", max_ram), ("--max-flash", max_flash))
     )
     if format == "tflite-micro":
         if float_abi is not None:

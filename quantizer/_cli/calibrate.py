@@ -47,6 +47,7 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     result need. Whoever gets the file can read them, unless you give --keep 0.
     """
     from quantizer._api.statistics import calibrate
+    from quantizer._reporting.report import reading_rows
 
     output = output or model.with_name(f"{model.stem}.stats")
     check_destination(output, options.named_inputs(model, calib, **settings))
@@ -57,7 +58,7 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     held = f"a copy of {counted(kept, 'sample')}" if kept else "no samples, so no accuracy method can run"
     lines = [
         f"Calibration    {counted(statistics.samples, 'sample')}",
-        *(f"Normalization  {each}" for each in statistics.normalization),
+        *(f"{title:15}{line}" for title, line in reading_rows(statistics.normalization)),
         f"Wrote {output} ({size_text(size)}). It holds {held}.",
     ]
     fields = {

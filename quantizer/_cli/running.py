@@ -38,6 +38,7 @@ def run(
     from quantizer._pipeline.progress import showing_progress
     from quantizer._pipeline.run import as_npz, run_all
     from quantizer._pipeline.samples import open_samples
+    from quantizer._reporting.report import reading_rows
 
     loaded, reading = open_model(model), options.take_data_options(settings)
     runtime = Runtime(Model(loaded), **settings, reset_sequences=True)
@@ -49,10 +50,11 @@ def run(
     if output:
         write_atomically(output, as_npz(arrays))
 
-    rows = [("Samples", str(count)), *(("Normalization", line) for line in stream.preparation)]
+    rows = [("Samples", str(count)), *reading_rows(stream.preparation)]
     for name, array in arrays.items():
+        style = ".4g" if array.dtype.kind == "f" else "d"
         values = (
-            f", from {array.min():.4g} to {array.max():.4g}"
+            f", from {array.min():{style}} to {array.max():{style}}"
             if array.size and array.dtype.kind in "iuf"
             else ""
         )

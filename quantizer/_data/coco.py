@@ -53,7 +53,13 @@ class CocoFile:
         self.categories = dict(sorted(names.items()))
         self.has_keypoints = any(each.keypoints for each in document.annotations)
         self._by_name: dict[str, list[CocoImage]] = defaultdict(list)
+        names_by_id: dict[str, str] = {}
         for image in document.images:
+            if (other := names_by_id.setdefault(str(image.id), image.file_name)) != image.file_name:
+                raise DataError(
+                    f"{path}: {shorten(other)!r} and {shorten(image.file_name)!r} have the same id, so their "
+                    "objects cannot be told apart. If files were joined, number their images anew"
+                )
             self._by_name[_plain(image.path.name)].append(image)
 
     @classmethod

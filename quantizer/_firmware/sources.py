@@ -18,8 +18,12 @@ _C_TYPES = {"float32": "float", "bool": "uint8_t"} | {
     f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 _LONGEST_NAME = 200  # Of a tensor, in bytes. C99 promises strings of 4,095.
-# A header of such a name would hide the one that the generated files include.
-_TAKEN_NAMES = ("stddef", "stdint", "string")
+# A header of such a name would hide that of the C library. glibc's own headers include features.h.
+_TAKEN_NAMES = re.compile(
+    "assert|complex|ctype|errno|features|fenv|float|inttypes|iso646|limits|locale|math|setjmp|signal|stdalign"
+    "|stdarg|stdatomic|stdbool|stddef|stdint|stdio|stdlib|stdnoreturn|strings?|tgmath|threads|time|uchar"
+    "|wchar|wctype"
+)
 _BYTES_IN_A_LINE = 24
 
 
@@ -55,7 +59,7 @@ def check_name(name: str) -> None:
         raise OptionError(
             f"name must be up to 64 letters, digits and underscores, a letter first, not {name!r}"
         )
-    if name.lower() in _TAKEN_NAMES:
+    if _TAKEN_NAMES.fullmatch(name.lower()):
         raise OptionError(f"name cannot be {name!r}, which is a header of the C library")
 
 

@@ -7,6 +7,7 @@ from quantizer._graph import Model, Node
 from quantizer._numerics import DType
 from quantizer._ops import OPERATORS, Operator, Trait, UnsupportedError
 from quantizer._ops.control import CALLS, call_passages
+from quantizer._ops.recurrent.companions import check_companions
 
 _OPTIONAL = {"RESHAPE": 1, "RMS_NORM": 2, "PAD": 2, "PADV2": 2}  # Besides biases.
 _LARGE = 2**25  # Elements.
@@ -15,6 +16,7 @@ _LARGE = 2**25  # Elements.
 def check_operands(model: Model) -> None:
     for node in model.nodes():
         definition = OPERATORS.get(node.op)
+        check_companions(node)
         if node.op in (*CALLS, "CALL_ONCE"):
             _check_call(node)
         elif node.op == "VAR_HANDLE" and node.output.dtype not in (DType.RESOURCE, DType.INT32):

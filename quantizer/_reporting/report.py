@@ -194,6 +194,14 @@ def summary(report: Report) -> str:
     return printable("\n".join(table(rows)))
 
 
+def reading_rows(normalization: list[str]) -> list[tuple[str, str]]:
+    """How the data was read, each line with its title."""
+    return [
+        ("State", line.removeprefix(_STATE)) if line.startswith(_STATE) else ("Normalization", line)
+        for line in normalization
+    ]
+
+
 def _state_lines(report: Report) -> list[str]:
     remarks = [line.removeprefix(_STATE) for line in report.normalization if line.startswith(_STATE)]
     states = list(dict.fromkeys(str(each) for each in report.states if each.scale or not remarks))

@@ -10,6 +10,7 @@ from PIL import Image
 
 import quantizer
 from quantizer._cli.compare import command
+from quantizer._data.coco import CocoFile
 from quantizer._data.images import Layout, resize_pixels
 from quantizer._data.photos import Placement
 from quantizer._evaluation.detection.average_precision import match_boxes, mean_average_precision
@@ -205,3 +206,11 @@ def test_yolox_on_coco_gets_the_figures_of_pycocotools():
     for content, figures in zip(contents, (result.float_model, *result.models), strict=True):
         wanted = yolox_figures(content, sorted((data / "images").iterdir())[:6])
         assert (figures.map50, figures.map) == pytest.approx(wanted, abs=0.1) and figures.map50 > 30
+
+
+def test_photos_of_one_id_are_refused_as_after_joining_two_files(tmp_path):
+    document = document_of([(64, 64)] * 2, [entry(0, 1, np.array([0, 0, 8, 8]))], IDS)
+    document["images"][1]["id"] = document["images"][0]["id"]
+    (tmp_path / "joined.json").write_text(json.dumps(document))
+    with pytest.raises(quantizer.DataError, match="have the same id"):
+        CocoFile.read(tmp_path / "joined.json")

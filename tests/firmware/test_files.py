@@ -182,3 +182,9 @@ def test_the_interpreter_wrapper_is_valid_cpp(tmp_path):
         (headers / name).touch()
     call(tmp_path, "c++", "-std=c++17", *STRICT, "-I.", "-fsyntax-only", "model.cc", "model_self_test.c")
     assert "Create(allocator, 1)" in (tmp_path / "model.cc").read_text()
+
+
+@pytest.mark.parametrize("name", ["math", "Features", "stdint"])
+def test_a_name_may_not_hide_a_header_of_the_c_library(classifier, name):
+    with pytest.raises(quantizer.OptionError, match="header of the C library"):
+        quantizer.compile(classifier, "x86-64", name=name)
