@@ -111,7 +111,7 @@ def quantize(
         effort=effort,
         ranges=ranges,
         aim=aim,
-        budget=choose_budget(settings.target, max_ram, max_flash),
+        budget=choose_budget(original.module, settings.target, max_ram, max_flash),
         task=TaskChoice(task, decoder),
         reading=DataOptions(
             mean,

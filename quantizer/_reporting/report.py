@@ -117,6 +117,7 @@ class Estimates:
     milliseconds: float | None
     timed_on: str
     slow_layers: dict[str, int]  # Those that XNNPACK takes in float and not in this form, by operator.
+    assumed_shapes: dict[str, list[int]]  # Of the inputs with open sizes, by name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,13 +212,15 @@ def _state_lines(report: Report) -> list[str]:
 
 def _estimate_sections(estimates: Estimates) -> dict[str, list[str]]:
     before, after, lines = estimates.float_milliseconds, estimates.milliseconds, []
+    shapes = ", ".join(f"{shorten(name)} {shape}" for name, shape in estimates.assumed_shapes.items())
+    caveat = [f"RAM and time grow with the input. These are for {shapes}"] * bool(shapes)
     if before and after:
         times = " -> ".join(f"{float(f'{each:.2g}'):g} ms" for each in (before, after))
         lines.append(f"{times} ({after / before:.2g}x, estimated for {estimates.timed_on})")
     if slow := ", ".join(f"{count} {op}" for op, count in estimates.slow_layers.items()):
         lines.append(f"XNNPACK has no fast kernel for {slow} in this form")
     return {
-        "RAM": [f"{size_text(estimates.float_ram_bytes)} -> {size_text(estimates.ram_bytes)}"],
+        "RAM": [f"{size_text(estimates.float_ram_bytes)} -> {size_text(estimates.ram_bytes)}", *caveat],
         "Time": lines,
     }
 

@@ -215,9 +215,9 @@ def test_the_example_goes_from_recordings_to_a_streaming_model(tmp_path, capsys)
 
 @pytest.mark.parametrize(("action", "flag"), [("run", "--data"), ("calibrate", "--calib")])
 def test_the_pairs_are_printed_as_state(tmp_path, capsys, action, flag):
-    model = streaming([rnn])
+    model = streaming([lstm])
     (tmp_path / "model.tflite").write_bytes(model.content)
-    np.save(tmp_path / "steps.npy", model.sequences(1, 4)[0])
-    assert not status_of(f"{action} {tmp_path}/model.tflite {flag} {tmp_path}/steps.npy")
+    np.savez(tmp_path / "steps.npz", x=model.sequences(1, 4)[0])
+    assert not status_of(f"{action} {tmp_path}/model.tflite {flag} {tmp_path}/steps.npz")
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "fed back" in line)
     assert line.startswith("State ")

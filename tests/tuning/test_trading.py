@@ -133,3 +133,11 @@ def test_the_summary_names_the_layers_that_have_no_fast_kernel():
     assert "no fast kernel for 1 CONV_2D" in str(slow) and "no fast kernel" not in str(fast)
     assert slow.estimates.milliseconds > 2 * fast.estimates.milliseconds
     assert fast.estimates.milliseconds == pytest.approx(fast.estimates.float_milliseconds)
+
+
+def test_open_sizes_meet_no_limit_on_ram_and_the_estimates_name_their_shape():
+    net = Net()
+    model = net.build(net.dense(net.input(1, -1, 8, name="frames"), 4))
+    assert "These are for frames [1, 1, 8]" in str(quantizer.quantize(model, scheme="w8").report)
+    with pytest.raises(quantizer.OptionError, match="'frames' can have any"):
+        quantizer.quantize(model, scheme="w8", max_ram="1MB")
