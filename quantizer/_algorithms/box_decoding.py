@@ -27,7 +27,7 @@ def raise_decoding(candidate: Candidate, context: Context) -> Applied:
     candidate = candidate.copy()
     plan, raised = candidate.solved(), {}
     for node in _decoding(entry_points(candidate.model)[0].graph):
-        if node in plan.types and plan.types[node].bits == 8 and not plan.is_pinned(node):
+        if node in plan.types and plan.types[node].bits == 8 and not plan.keeps_its_type(node):
             # An accelerator keeps the operator if it has any wider type for it.
             wider = [dtype for dtype in precisions_for(node, plan) if dtype.bits > 8]
             if wider := [dtype for dtype in wider if not target_refusal(node, dtype, plan)] or wider:

@@ -127,6 +127,11 @@ class Plan:
         """Whether the recipe has set a node's type, or a tensor's parameters or range method."""
         return part in self.choices.types or part in self.choices.pins or part in self.choices.ranges
 
+    def keeps_its_type(self, node: Node) -> bool:
+        """Whether the recipe has set it, or parameters of an output that would mean others in another type."""
+        pinned = (tensor for tensor in node.outputs if tensor in self.choices.pins)
+        return self.is_pinned(node) or any(self.interface_type(tensor) is None for tensor in pinned)
+
     def is_float_for_speed(self, node: Node) -> bool:
         return self.reasons.get(node) == Reason(Cause.FASTER_IN_FLOAT)
 

@@ -84,7 +84,10 @@ def _has_integer_ends(plan: Plan) -> bool:
 
 
 def _type_of(state: State, plan: Plan) -> DType | None:
-    """That of the interface, or more if the operators at its ends were given more."""
+    """That of the interface, or more if the operators at its ends were given more and no end is pinned."""
+    for end in state.ends:
+        if end in plan.choices.pins and (dtype := plan.interface_type(end)):
+            return dtype
     nodes = [node for end in state.inputs for node in end.consumers]
     nodes += [end.producer for end in state.outputs if end.producer]
     types = [plan.types[node] for node in nodes if node in plan.types]

@@ -70,7 +70,7 @@ class _Trials:
 
         def can_rise(node: Node) -> bool:
             is_narrow = node in plan.types and plan.types[node].bits == 8 and node not in plan.requested
-            is_free = not plan.is_pinned(node) and not has_trait(node, Trait.NO_BETTER_IN_INT16)
+            is_free = not plan.keeps_its_type(node) and not has_trait(node, Trait.NO_BETTER_IN_INT16)
             return is_narrow and is_free and DType.INT16 in precisions_for(node, plan)
 
         self.parts = {
@@ -78,7 +78,10 @@ class _Trials:
         }
         # Only the callers of a model with state must look at the types of its interface anyway.
         sides = plan.settings.open_sides if start.model.states else ()
-        self.sides = tuple(side for side in sides if getattr(plan.settings, f"{side}_type").bits == 8)
+        pinned = {pin.side for pin in plan.choices.pins.values()}
+        self.sides = tuple(
+            side for side in sides if side not in pinned and getattr(plan.settings, f"{side}_type").bits == 8
+        )
         self._memory, self._gate_inputs = (
             [tensor for tensor in each if may_clip and tensor in plan.observed and not plan.is_pinned(tensor)]
             for each in (recurrence.memory, recurrence.gate_inputs)

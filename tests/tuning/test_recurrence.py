@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.judges import Parsed, outputs_of, sqnr
+from tests.support.judges import LiteRT, Parsed, outputs_of, sqnr
 from tests.support.layers import Micro
 from tests.support.net import Net
 from tests.support.planning import quantize_fast
@@ -69,3 +69,16 @@ def test_a_cell_is_recognized_inside_a_model_without_state(form):
         np.concatenate(outputs_of(each, samples)) for each in (content, result.to_bytes(), plain.to_bytes())
     )
     assert sqnr(wanted, got) > max(sqnr(wanted, poor) + 8, 20)
+
+
+@pytest.mark.parametrize("place", ["data", "state", "inner"])
+def test_a_pin_holds_where_the_cell_would_get_16_bits(place):
+    model = streaming([slow_mean])
+    graph = model.net.graph
+    inner = graph.tensors[graph.operators[0].outputs[0]].name
+    name = {"data": "x", "state": next(iter(model.pairs.values())), "inner": inner}[place]
+    recipe = {"rule": [{"name": name, "scale": 0.03125, "zero_point": 3}]}
+    result = quantize_fast(model.content, {"x": model.sequences(1, 100)}, target="micro", recipe=recipe)
+    details = LiteRT(result.to_bytes()).interpreter.get_tensor_details()
+    assert (np.int8, (0.03125, 3)) in [(each["dtype"], each["quantization"]) for each in details]
+    assert result.report.int16_operators
