@@ -128,7 +128,7 @@ class Plan:
         return part in self.choices.types or part in self.choices.pins or part in self.choices.ranges
 
     def keeps_its_type(self, node: Node) -> bool:
-        """Whether the recipe has set it, or parameters of an output that would mean others in another type."""
+        """Whether the recipe has set it, or has pinned an output, whose scale suits only one type."""
         pinned = (tensor for tensor in node.outputs if tensor in self.choices.pins)
         return self.is_pinned(node) or any(self.interface_type(tensor) is None for tensor in pinned)
 
