@@ -35,7 +35,10 @@ if TYPE_CHECKING:
     worker_options.workers,
     click.option("--min-sqnr", type=float, metavar="DB", help="Exit with 3 if an output is below this."),
     click.option(
-        "--max-drop", type=float, metavar="POINTS", help="Exit with 3 if top-1 or mAP50 drops by more."
+        "--max-drop",
+        type=float,
+        metavar="POINTS",
+        help="Exit with 3 if top-1 or mAP50 drops by more, or perplexity rises by more percent.",
     ),
     epilog="Example: quantize compare model.tflite model.int8.tflite --data images/ --report report.html",
 )
@@ -65,6 +68,7 @@ def command(
 
 def _misses(comparison: Comparison, min_sqnr: float | None, max_drop: float | None) -> Iterator[str]:
     from quantizer._reporting.comparison import main_figure
+    from quantizer._reporting.figures import drop_words
 
     for model in comparison.models:
         for output in model.outputs:
@@ -79,5 +83,5 @@ def _misses(comparison: Comparison, min_sqnr: float | None, max_drop: float | No
             if "float-model-looks-wrong" in comparison.warning_codes:
                 yield f"{model.name}: the float model itself fails on this data, so a drop says nothing"
             elif not model.drop <= max_drop:
-                drop = f"{main_figure(model)} drops by {model.drop:.2f} points"
+                drop = drop_words(main_figure(model), f"{model.drop:.2f}")
                 yield f"{model.name}: {drop}, more than {max_drop:g}"

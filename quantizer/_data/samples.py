@@ -1,5 +1,6 @@
 """One pass over a source of data, as samples that are ready to run."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +45,11 @@ class Sample:
     pixels: Array | None = None  # Before normalization and with the channels last, if it is an image.
     moment: Moment | None = None  # If its caller hands the model's state on.
     photos: tuple[Photo, ...] = ()  # The file of each of them, if they are image files.
+
+    @property
+    def output_bytes(self) -> int:
+        """In float32, by the stored shapes."""
+        return sum(4 * math.prod(port.tensor.shape) for port in self.entry.outputs)
 
     def cut_for(self, models: Iterable[Model]) -> list["Sample"]:
         """A batch goes row by row if one of these forms of its model has had the open batch fixed at 1."""

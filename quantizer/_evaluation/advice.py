@@ -8,7 +8,7 @@ from quantizer._ops import definition_of
 from quantizer._passes.sensitivity import find_sensitive
 from quantizer._text import counted, shorten
 
-_GOOD_DB, _GOOD_MAP50 = 30.0, 95.0  # From here on there is nothing to mend.
+_GOOD_DB, _GOOD_MAP50, _GOOD_KL = 30.0, 95.0, 0.05  # From here on there is nothing to mend.
 _RELEVANT_DB = 10.0  # A layer is named if its effect is within this of the worst one's.
 _CAUSES = 3
 _MANY_CLIPPED, _FEW_CODES = 1.0, 25.0  # In percent.
@@ -56,6 +56,8 @@ def advise(
 
 def _is_good(output: OutputErrors) -> bool:
     """A detector that keeps its boxes may have a low SQNR, from the anchors that are empty."""
+    if output.kind == "tokens":
+        return (output.kl or 0) <= _GOOD_KL
     keeps_boxes = output.boxes is not None and output.boxes.map50 >= _GOOD_MAP50 and not output.ruin
     return keeps_boxes or output.sqnr_db >= _GOOD_DB
 

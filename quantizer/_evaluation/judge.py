@@ -14,12 +14,13 @@ from quantizer._evaluation.detection.tally import BoxTally, box_loss
 from quantizer._evaluation.errors import comparable, decibels
 from quantizer._evaluation.heads import Head, heads_of
 from quantizer._evaluation.kinds import KINDS, Loss
+from quantizer._evaluation.language_judge import LanguageTally
 from quantizer._evaluation.results import BoxFigures, OutputErrors, WeakSlice
 from quantizer._evaluation.runner import Runner
 from quantizer._evaluation.sums import TensorSums
 from quantizer._evaluation.uncertainty import SqnrSpread
 from quantizer._graph import entry_points
-from quantizer._numerics import Array
+from quantizer._numerics import Array, DType
 from quantizer._text import shorten
 
 _WORST_SAMPLES, _SLICES_SHOWN = 8, 3
@@ -80,6 +81,7 @@ class _HeadTally:
             kl=finding.kl,
             sqnr_interval=self._spread.interval(),
             boxes=boxes,
+            tokens=None,
             weak_slices=[
                 WeakSlice(axis=part.axis, start=part.start, stop=part.stop, **part.sums.figures())
                 for part in [loss.part for loss in weak if loss.part][:_SLICES_SHOWN]
@@ -104,9 +106,22 @@ class Judge:
 
     def __init__(self, reference: Runner, candidate: Runner) -> None:
         inside = reference.pairs_inside_with(candidate)
+        entries = entry_points(reference.model)
+        logits = {key: inputs.logits for key, inputs in reference.language.items()}
         self._tallies = {
-            entry.key: [_HeadTally(head) for head in heads_of(entry, looks_inside=inside)]
-            for entry in entry_points(reference.model)
+            entry.key: [
+                _HeadTally(head)
+                for head in heads_of(entry, looks_inside=inside)
+                if head.position != logits.get(entry.key)
+            ]
+            for entry in entries
+        }
+        self._scorer = reference.token_scorer() if logits else None
+        has_int4 = any(t.dtype is DType.INT4 for graph in candidate.model.graphs for t in graph.tensors)
+        self._language = {
+            entry.key: LanguageTally(entry.outputs[at].name, entry.key, has_int4=has_int4)
+            for entry in entries
+            if (at := logits.get(entry.key)) is not None
         }
         self._boxes = BoxTally(reference.detector) if reference.detector else None
         self._worst: list[tuple[float, int, Sample]] = []
@@ -119,12 +134,18 @@ class Judge:
         """The arrays are those of `Runner.run_to_judge`."""
         if are_sequences([sample]):
             self._states |= {(sample.entry.key, at) for at in state_outputs(sample)}
+        if self._scorer and sample.moment:  # A prefill's cache shows in the logits of the steps after it.
+            self._states |= {
+                (sample.entry.key, p.output) for p in sample.moment.pairs if p.output is not None
+            }
         sqnrs = [
             tally.add(sample, wanted[tally.head.position], got[tally.head.position])
             for tally in self._tallies[sample.entry.key]
             if (sample.entry.key, tally.head.position) not in self._states
             and all(np.array_equal(wanted[at], got[at]) for at in tally.head.indices)
         ]
+        if self._scorer and (sums := self._scorer.score(sample, wanted, got)):
+            sqnrs.append(self._language[sample.entry.key].add(sample.label, sums))
         if self._boxes:
             self._boxes.add(sample, wanted, got)
         self._count += 1
@@ -135,7 +156,7 @@ class Judge:
     def judgements(self) -> list[Judgement]:
         boxes = self._boxes.figures() if self._boxes else None
         detector = self._boxes.detector if self._boxes else None
-        return [
+        return [Judgement(*tally.findings()) for tally in self._language.values() if tally.samples] + [
             tally.judgement(key, *_with_boxes(tally.head, detector, boxes))
             for key, tallies in self._tallies.items()
             for tally in tallies

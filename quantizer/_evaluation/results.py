@@ -41,13 +41,24 @@ class BoxFigures:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenFigures:
+    """How well a language model tells each next token of the data."""
+
+    count: int
+    float_perplexity: float
+    perplexity: float
+    rise: float  # In percent.
+    rise_interval: Interval | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class JudgedOutput:
     """What the summary and `compare` both tell of an output."""
 
     name: str
     signature: str | None
     sqnr_db: float
-    kind: str = "values"  # Or probabilities, logits or confidences, which have the next two figures.
+    kind: str = "values"  # Or probabilities, logits, confidences or tokens, which have the next two figures.
     agreement: float | None = None
     kl: float | None = None
     in_front_of: str | None = None
@@ -56,6 +67,7 @@ class JudgedOutput:
     worst_sqnr_db: float | None = None
     sqnr_interval: Interval | None = None
     boxes: BoxFigures | None = None  # The same for each output that a detector's boxes are read from.
+    tokens: TokenFigures | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,15 +165,20 @@ class ModelFigures:
     neighbour_recall: float | None = None
     cosine: float | None = None
     psnr: float | None = None  # In dB.
+    perplexity: float | None = None
     intervals: dict[str, Interval] = field(default_factory=dict)  # By the name of the figure.
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedFigures(ModelFigures):
-    """`drop` is in the main figure, with a paired interval. Layers are ranked by their effect."""
+    """`drop` is in the main figure, with a paired interval. Of a perplexity, it is the rise in percent.
+
+    Layers are ranked by their effect.
+    """
 
     outputs: list[OutputErrors]
     agreement: float | None = None
+    kl: float | None = None  # Of a language model, in nats for each token.
     drop: float | None = None
     drop_interval: tuple[float, float] | None = None
     worst_samples: list[WorstSample] = field(default_factory=list)

@@ -4,20 +4,25 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from quantizer._data import Sample
 from quantizer._data.sequences import OwnState
-from quantizer._errors import ModelError
+from quantizer._data.text_inputs import TextInputs, text_inputs
+from quantizer._errors import ModelError, OptionError
 from quantizer._evaluation.detection.detectors import Detector
 from quantizer._evaluation.detection.naming import TaskChoice, choose_detector
 from quantizer._evaluation.heads import inner_tensors, with_inner_outputs
+from quantizer._evaluation.language import TokenScorer
+from quantizer._evaluation.made_up import made_up_sample
 from quantizer._formats import Content, write_model
 from quantizer._graph import EntryPoint, Model, Port, Tensor, entry_points
 from quantizer._numerics import Array
 from quantizer._runtime import open_engine
+from quantizer._runtime.control import has_state
 
 _TIMED_RUNS = 9
 
@@ -83,6 +88,41 @@ class Runner:
     @cached_property
     def detector(self) -> Detector | None:
         return choose_detector(self.model, self.task)
+
+    @cached_property
+    def language(self) -> dict[str | None, TextInputs]:
+        """The inputs of each signature that gives a language model's logits."""
+        name, entries = self.task.name, self._entries.values()
+        if name not in (None, "language") or self.task.decoder:
+            return {}
+        found = {entry.key: text_inputs(entry, is_language=bool(name)) for entry in entries}
+        with_logits = {key: each for key, each in found.items() if each and each.logits is not None}
+        if name and not with_logits:
+            raise OptionError("--task language needs an input of tokens, and an output of logits for them")
+        return with_logits
+
+    def token_scorer(self) -> TokenScorer:
+        """Against this float model, which must not be running at the first call."""
+        return TokenScorer(self.language, is_causal=self._is_causal)
+
+    @cached_property
+    def _is_causal(self) -> bool:
+        """A masked language model, such as BERT, sees the next token and so has no perplexity."""
+        key, inputs = next(iter(self.language.items()))
+        sample = made_up_sample(self._entries[key], np.random.default_rng(0))
+        tokens = sample.arrays[inputs.tokens]
+        if tokens.shape[-1] < 2 or inputs.causal_mask is not None or has_state(self.model):
+            return True
+        arrays = list(sample.arrays)
+        arrays[inputs.tokens] = tokens.copy()
+        arrays[inputs.tokens][..., 1:] = (tokens[..., 1:] + 1) % inputs.vocabulary
+        try:
+            one, other = (
+                self.run(each)[inputs.logits or 0] for each in (sample, replace(sample, arrays=arrays))
+            )
+        except ModelError:  # Its other inputs must fit each other, as those of a cache do.
+            return True
+        return one.shape[-2] == 1 or np.allclose(one[..., 0, :], other[..., 0, :], 1e-3, 1e-3, equal_nan=True)
 
     def pairs_inside_with(self, other: "Runner") -> bool:
         """Another tool may have rewritten a selection, and then only the outputs can be compared."""

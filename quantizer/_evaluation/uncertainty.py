@@ -9,7 +9,12 @@ from quantizer._evaluation.results import Estimate
 from quantizer._numerics import Array
 
 _Z, _RESAMPLINGS = 1.96, 200
-_NOT_IN_PERCENT = {"psnr": (-math.inf, math.inf, 2), "cosine": (-1.0, 1.0, 5)}  # Their limits and digits.
+_NOT_IN_PERCENT = {  # Their limits and digits.
+    "psnr": (-math.inf, math.inf, 2),
+    "cosine": (-1.0, 1.0, 5),
+    "perplexity": (1.0, math.inf, 3),
+    "kl": (0.0, math.inf, 5),
+}
 
 
 def resamplings(count: int) -> Array:
@@ -27,7 +32,8 @@ def estimate(name: str, values: Array, count: int, *, is_drop: bool = False) -> 
     low, high, digits = _NOT_IN_PERCENT.get(name, (0.0, 100.0, 2))
     low, high = (low - high, high - low) if is_drop else (low, high)
     value, others = float(values[0]), values[1:][np.isfinite(values[1:])]
-    margin = max(_Z * float(others.std()), 0 if name in _NOT_IN_PERCENT else 100 / count)
+    has_floor = name not in (*_NOT_IN_PERCENT, "agreement")  # That is a share of many tokens in each sample.
+    margin = max(_Z * float(others.std()), 100 / count * has_floor)
     interval = round(max(value - margin, low), digits), round(min(value + margin, high), digits)
     return Estimate(value=round(value, digits), interval=interval if count > 1 else None)
 

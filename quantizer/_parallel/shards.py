@@ -83,11 +83,16 @@ def _shards(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
     shard: list[Sample] = []
     for sample in samples:
         shard.append(sample)
-        if len(shard) >= size or sum(a.nbytes for each in shard for a in each.arrays) >= _SHARD_BYTES:
+        if len(shard) >= size or sum(map(_bytes_of, shard)) >= _SHARD_BYTES:
             yield shard
             shard = []
     if shard:
         yield shard
+
+
+def _bytes_of(sample: Sample) -> int:
+    """What travels there or back. A few tokens give megabytes of logits."""
+    return max(sum(array.nbytes for array in sample.arrays), sample.output_bytes)
 
 
 def _result_of(future: Future[Any]) -> Any:

@@ -123,11 +123,13 @@ class ComparisonJob:
             labels += (list(sample.truths) or [None] * sample.count) if self.metric else []
 
         kept_samples = keeper.samples
+        # A language model is timed and analysed where it has logits.
+        first = next((s for s in kept_samples if s.entry.key in runners[0].language), kept_samples[0])
         figures = [
             {
                 "name": model.name or default,
                 "bytes": len(model.content),
-                "latency_ms": runner.latency_ms(kept_samples[0]),
+                "latency_ms": runner.latency_ms(first),
                 "metric": float(self.metric(outputs, labels)) if self.metric else None,
                 "intervals": tally.intervals(),
                 **tally.accuracy(),
@@ -138,8 +140,10 @@ class ComparisonJob:
         ]
         for own, drift in zip(figures[1:], drifts, strict=True):
             own["over_time"] = drift.curves()
-        figures[0]["intervals"].pop("agreement", None)
         warnings = _add_task_figures(figures, by_task) if by_task.task else []
+        for name in ("agreement", "kl"):  # They are against the float model.
+            figures[0].pop(name, None)
+            figures[0]["intervals"].pop(name, None)
         obstacle = (
             "the model keeps state between samples" if has_state(module) else obstacle_to_stepping(module)
         )
@@ -152,11 +156,7 @@ class ComparisonJob:
         if self.workers.are_asked_for and (has_state(module) or kept_samples[0].moment):
             text = "The samples ran one after another, since the model keeps state between them."
             warnings.append(Notice("ran-in-one-thread", text))
-        subset = (
-            [s for s in kept_samples if s.entry is kept_samples[0].entry]
-            if self.layers and not obstacle
-            else []
-        )
+        subset = [s for s in kept_samples if s.entry is first.entry] if self.layers and not obstacle else []
         return Comparison(
             device=self.device,
             samples=keeper.seen,

@@ -23,6 +23,7 @@ from quantizer._runtime.control import has_state
 Outputs = list[list[Array]]  # Of each model for one sample, with the inner tensors that the judge needs.
 
 _SAMPLES_IN_FLIGHT = 4
+_BYTES_IN_FLIGHT = 2**26  # Of each model's outputs. The logits of one sample may be more.
 
 
 def open_runners(models: Sequence[ModelFile], device: str, task: TaskChoice | None = None) -> list[Runner]:
@@ -89,7 +90,7 @@ def _side_by_side(runners: Sequence[Runner], samples: Iterable[Sample]) -> Itera
                 for thread, each in zip(threads, runners, strict=True)
             ]
             pending.append((sample, futures))
-            if len(pending) > _SAMPLES_IN_FLIGHT:
+            while len(pending) > min(_SAMPLES_IN_FLIGHT, _BYTES_IN_FLIGHT // max(sample.output_bytes, 1)):
                 done, futures = pending.popleft()
                 yield done, [future.result() for future in futures]
         for done, futures in pending:

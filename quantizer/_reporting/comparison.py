@@ -70,12 +70,13 @@ def drop_text(model: QuantizedFigures) -> str:
     if model.drop is None or model.drop_interval is None:
         return ""
     low, high = model.drop_interval
-    return f"{model.drop:.1f} ({low:.1f} to {high:.1f}{', noise' if low <= 0 <= high else ''})"
+    amount = f"{model.drop:.1f}" if model.perplexity is None else f"{model.drop:+.1f}%"
+    return f"{amount} ({low:.1f} to {high:.1f}{', noise' if low <= 0 <= high else ''})"
 
 
 def main_figure(model: ModelFigures) -> str:
-    """The title of the one that `drop` is in."""
-    return next(title for name, title in FIGURE_TITLES.items() if getattr(model, name) is not None)
+    """The name of the one that `drop` is in."""
+    return next(name for name in FIGURE_TITLES if getattr(model, name, None) is not None)
 
 
 def task_text(comparison: Comparison) -> str:
@@ -83,6 +84,8 @@ def task_text(comparison: Comparison) -> str:
         return ""
     heads = [f" ({each.boxes.head})" for each in comparison.models[0].outputs if each.boxes]
     truth = "the labels" if comparison.truth == "labels" else "the float model's results, for want of labels"
+    if comparison.task == "language":
+        truth = "each next token of the data" if comparison.truth == "labels" else "the float model's results"
     return f"Task: {comparison.task}{''.join(heads[:1])}, against {truth}. ± gives a 95% interval."
 
 
@@ -91,7 +94,8 @@ def against_float_text(comparison: Comparison, model: QuantizedFigures) -> str:
         f"{FIGURE_TITLES[name]} {figure_text(name, each.value, each.interval)}"
         for name, each in model.against_float.items()
     )
-    return f"Against the float model's results: {figures}" if figures and comparison.truth == "labels" else ""
+    is_in_table = comparison.truth != "labels" or comparison.task == "language"
+    return f"Against the float model's results: {figures}" if figures and not is_in_table else ""
 
 
 def summary_rows(comparison: Comparison, name_width: int) -> list[list[str]]:
@@ -104,13 +108,16 @@ def summary_rows(comparison: Comparison, name_width: int) -> list[list[str]]:
             name: figure_text(
                 name, getattr(model, name, None), None if is_truth else model.intervals.get(name)
             )
-            for name in (*FIGURE_TITLES, "agreement")
+            for name in FIGURE_TITLES
         }
-        against = cells.pop("agreement"), drop_text(model) if isinstance(model, QuantizedFigures) else ""
+        drop = drop_text(model) if isinstance(model, QuantizedFigures) else ""
+        against = cells.pop("agreement"), cells.pop("kl"), drop
         metric = "" if model.metric is None else f"{model.metric:.4g}"
         figures = size_text(model.bytes), f"{model.latency_ms:.3g}", *cells.values(), metric
         rows.append([shorten(model.name, name_width), *figures, *against])
-    return _filled(["model", "size", "ms", *FIGURE_TITLES.values(), "metric", "agrees", "drop (95%)"], rows)
+    titles = list(FIGURE_TITLES.values())[:-2]
+    change = "drop (95%)" if comparison.float_model.perplexity is None else "rise (95%)"
+    return _filled(["model", "size", "ms", *titles, "metric", "agrees", "KL", change], rows)
 
 
 def output_rows(model: QuantizedFigures, name_width: int) -> list[list[str]]:

@@ -12,7 +12,11 @@ FIGURE_TITLES = {
     "neighbour_recall": "neighbours",
     "cosine": "cosine",
     "psnr": "PSNR dB",
+    "perplexity": "perplexity",
+    "agreement": "agreement",  # This and the next are against the float model, which has none.
+    "kl": "KL",
 }
+_DIGITS = {"cosine": 4, "kl": 3}
 
 
 def margin_text(value: float, interval: tuple[float, float] | None, digits: int = 1) -> str:
@@ -20,6 +24,13 @@ def margin_text(value: float, interval: tuple[float, float] | None, digits: int 
     return f" ±{max(value - interval[0], interval[1] - value):.{digits}f}" if interval else ""
 
 
+def drop_words(name: str, amount: str) -> str:
+    """Of the figure with that name."""
+    if name == "perplexity":
+        return f"perplexity rises by {amount}%"
+    return f"{FIGURE_TITLES[name]} drops by {amount} points"
+
+
 def figure_text(name: str, value: float | None, interval: tuple[float, float] | None) -> str:
-    digits = 4 if name == "cosine" else 1
+    digits = _DIGITS.get(name, 1)
     return "" if value is None else f"{value:.{digits}f}{margin_text(value, interval, digits)}"

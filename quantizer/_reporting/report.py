@@ -64,6 +64,9 @@ class Goal:
 
     def __str__(self) -> str:
         drop = f"{self.reached:g}{margin_text(self.reached, self.interval)}"
+        if self.metric == "perplexity":
+            checked = counted(self.samples, "sample")
+            return f"a rise of {drop}% in perplexity, for at most {self.limit:g}% (on {checked})"
         drop += f" in {FIGURE_TITLES[self.metric]}" if self.metric else ""
         wanted = (
             f"{self.reached:g} dB, for at least"
@@ -188,6 +191,7 @@ def summary(report: Report) -> str:
         + [f"and {more_repairs} more (see --json)"] * (more_repairs > 0),
         "SQNR": list(_output_lines(report)),
         "Boxes": _box_lines(report),
+        "Perplexity": _perplexity_lines(report),
         "Goal": [f"{'met' if report.goal.is_met else 'NOT MET'}: {report.goal}"] if report.goal else [],
         "Limits": [f"{'met' if each.is_met else 'NOT MET'}: {each}" for each in report.limits],
     }
@@ -250,6 +254,16 @@ def _box_lines(report: Report) -> list[str]:
     truth = f"the float model's {boxes.float_boxes} boxes"
     map50 = f"{boxes.map50:.1f}{margin_text(boxes.map50, boxes.map50_interval)}"
     return [f"mAP50 {map50} on {truth}, {boxes.sqnr_db:.1f} dB  (read as {boxes.head})"]
+
+
+def _perplexity_lines(report: Report) -> list[str]:
+    return [
+        f"{tokens.float_perplexity:.1f} -> {tokens.perplexity:.1f}, "
+        f"{tokens.rise:+.1f}%{margin_text(tokens.rise, tokens.rise_interval)}  "
+        f"(on {counted(tokens.count, 'held-out token')})"
+        for output in report.outputs
+        if (tokens := output.tokens) and report.is_conclusive
+    ]
 
 
 def _integer_operators(report: Report) -> list[str]:

@@ -18,6 +18,7 @@ from quantizer._evaluation.tasks.detection import Detection
 from quantizer._evaluation.tasks.embeddings import Embedding
 from quantizer._evaluation.tasks.images import ImageToImage
 from quantizer._evaluation.tasks.keypoints import Coordinates, Heatmaps, Keypoints, is_like_movenet
+from quantizer._evaluation.tasks.language import Language
 from quantizer._evaluation.tasks.segmentation import Segmentation
 from quantizer._evaluation.tasks.task import Task
 from quantizer._formats.archive import class_names, export_metadata
@@ -84,6 +85,8 @@ def choose_task(
 
 def task_of(reference: Runner, sample: Sample) -> Task | None:
     """Runs the float model on the sample."""
+    if reference.language:
+        return Language(reference, 1)
     return choose_task(reference, sample, single_samples(sample, reference.run_to_judge(sample))[0], None, 0)
 
 

@@ -12,10 +12,10 @@ from quantizer._data import Sample
 from quantizer._data.images import image_layout
 from quantizer._data.photos import UnfitLabelsError
 from quantizer._errors import ModelError
-from quantizer._evaluation.errors import Energy
 from quantizer._evaluation.results import Estimate, WorstSample
 from quantizer._evaluation.runner import Runner, have_same_shapes, single_samples
 from quantizer._evaluation.tasks.choosing import choose_task
+from quantizer._evaluation.tasks.language import Language
 from quantizer._evaluation.tasks.pictures import data_url, thumbnail, visible
 from quantizer._evaluation.tasks.task import Label, Task
 from quantizer._evaluation.uncertainty import estimate, resamplings
@@ -60,7 +60,7 @@ class TaskTally:
         self._source = Path(source) if isinstance(source, str | Path) else None
         self._models = [_ModelTally() for _ in range(models)]
         self._entry: object = None
-        self.task: Task | None = None
+        self.task: Task | None = Language(reference, models) if reference.language else None
         self.unfit: str | None = None  # Why the labels cannot be used.
 
     @property
@@ -68,7 +68,13 @@ class TaskTally:
         return bool(self._models[0].against_labels) and not self.unfit
 
     def add(self, sample: Sample, results: Sequence[Sequence[Array]]) -> None:
-        """With the arrays of `Runner.run_to_judge` for each model. Only the first signature counts."""
+        """With the arrays of `Runner.run_to_judge` for each model.
+
+        Only the first signature counts, but for a language model each one that has logits.
+        """
+        if isinstance(self.task, Language):
+            self._add(self.task, sample, 0, results)
+            return
         if self._entry is None:
             self._entry, first = sample.entry, single_samples(sample, results[0])[0]
             self.task = choose_task(self._reference, sample, first, self._source, self._offset)
@@ -86,7 +92,8 @@ class TaskTally:
             self.task = None
 
     def _add(self, task: Task, sample: Sample, row: int, outputs: Sequence[Sequence[Array]]) -> None:
-        predictions = list(map(task.predict, outputs))
+        if not (predictions := task.predictions(sample, outputs)):
+            return
         wanted, truth = predictions[0], None
         label = Label(*(each[row] if row < len(each) else None for each in (sample.truths, sample.photos)))
         try:
@@ -98,13 +105,14 @@ class TaskTally:
             model.against_float.append(task.record(got, float_truth))
             model.against_labels += [] if truth is None else [task.record(got, truth)]
             if model is not self._models[0]:
-                (loss, note), energy = task.loss(wanted, got), Energy()
-                for pair in zip(outputs[0][: len(sample.entry.outputs)], arrays, strict=False):
-                    energy.add(*pair)
+                loss, note = task.loss(wanted, got)
+                sqnr_db = task.sqnr_db(
+                    got, zip(outputs[0][: len(sample.entry.outputs)], arrays, strict=False)
+                )
                 name = str(label.photo.path) if label.photo else sample.label
                 place, pixels = -len(model.against_float), _pixels(sample, row)
                 heapq.heappush(
-                    model.worst, _Case(loss, place, name, note, energy.sqnr_db, pixels, (truth, wanted, got))
+                    model.worst, _Case(loss, place, name, note, sqnr_db, pixels, (truth, wanted, got))
                 )
                 if len(model.worst) > _WORST_SAMPLES:
                     heapq.heappop(model.worst)
@@ -124,7 +132,7 @@ class TaskTally:
             TaskFigures(
                 {key: estimate(key, values, count) for key, values in own.items()},
                 {key: estimate(key, values, count) for key, values in theirs.items()},
-                estimate(name, main[0][name] - own[name], count, is_drop=True)
+                estimate(name, _drop(name, main[0][name], own[name]), count, is_drop=True)
                 if name in own and name and has_drop
                 else None,
             )
@@ -133,7 +141,7 @@ class TaskTally:
 
     def _resampled(self, records: list[Any]) -> dict[str, Array]:
         assert self.task
-        found = self.task.figures(records, resamplings(len(records)))
+        found = self.task.figures(records, resamplings(len(records))) if records else {}
         return {name: values for name, values in found.items() if np.isfinite(values[0])}
 
     def warnings(self, of_float: TaskFigures) -> Iterator[Notice]:
@@ -141,7 +149,9 @@ class TaskTally:
         if self.unfit:
             text = f"The labels were not used: {self.unfit}. The float model's results stand in for them."
             yield Notice("labels-not-used", text)
-        if not of_float.figures:
+        if isinstance(self.task, Language):
+            yield from _language_warnings(of_float, self.task.vocabulary)
+        elif not of_float.figures:
             yield Notice(
                 "nothing-to-score", f"The float model finds too little in this data to score. {advice}."
             )
@@ -172,6 +182,22 @@ class TaskTally:
                 )
             )
         return found
+
+
+def _drop(name: str, before: Array, after: Array) -> Array:
+    """In points. A perplexity gets worse by rising, which is told in percent."""
+    return np.asarray(100 * (after / before - 1) if name == "perplexity" else before - after)
+
+
+def _language_warnings(of_float: TaskFigures, vocabulary: int) -> Iterator[Notice]:
+    if not of_float.figures:
+        yield Notice("nothing-to-score", "The data holds only padding, or feeds no signature with logits.")
+    elif (found := of_float.figures.get("perplexity")) and found.value >= vocabulary:
+        yield Notice(
+            "float-model-looks-wrong",
+            f"The float model looks wrong on this data: its perplexity of {found.value:,.0f} is no better "
+            f"than a guess among its {vocabulary:,} tokens. Check that the tokenizer is the model's own.",
+        )
 
 
 def _pixels(sample: Sample, row: int) -> Array | None:

@@ -1,13 +1,15 @@
 """What a task must know. To add one, write such a class and have `choosing.py` give it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+from quantizer._data import Sample
 from quantizer._data.photos import Photo
+from quantizer._evaluation.errors import Energy
 from quantizer._evaluation.results import View
 from quantizer._numerics import Array
 
@@ -34,8 +36,12 @@ class Task(ABC):
 
     name: ClassVar[str]
 
-    @abstractmethod
-    def predict(self, outputs: Sequence[Array]) -> Any: ...
+    def predict(self, outputs: Sequence[Array]) -> Any:
+        return outputs
+
+    def predictions(self, sample: Sample, outputs: Sequence[Sequence[Array]]) -> list[Any]:
+        """One for each model, the float one first. None at all if the sample does not count."""
+        return list(map(self.predict, outputs))
 
     def as_truth(self, prediction: Any) -> Any:
         """From the float model's prediction."""
@@ -55,6 +61,13 @@ class Task(ABC):
     @abstractmethod
     def loss(self, wanted: Any, got: Any) -> tuple[float, str]:
         """Of two predictions: a number that ranks the worst samples, and what was lost in words."""
+
+    def sqnr_db(self, got: Any, pairs: Iterable[tuple[Array, Array]]) -> float:
+        """Of the outputs behind the prediction `got`, each paired with the float model's."""
+        energy = Energy()
+        for pair in pairs:
+            energy.add(*pair)
+        return energy.sqnr_db
 
     def views(self, truth: Any, wanted: Any, got: Any) -> list[View]:
         """To draw on the sample. `truth` is None without labels."""
