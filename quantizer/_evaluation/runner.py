@@ -24,7 +24,7 @@ from quantizer._numerics import Array
 from quantizer._runtime import open_engine
 from quantizer._runtime.control import has_state
 
-_TIMED_RUNS = 9
+_TIMED_RUNS, _TIMED_SECONDS = 9, 2.0
 
 
 def real_values(array: Array, tensor: Tensor) -> Array:
@@ -183,4 +183,6 @@ class Runner:
             start = time.perf_counter()
             step(inputs)
             times.append(time.perf_counter() - start)
+            if sum(times) > _TIMED_SECONDS:
+                break
         return round(1e3 * statistics.median(times), 4)
