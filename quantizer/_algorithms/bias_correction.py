@@ -1,6 +1,6 @@
 """Bias correction (Nagel et al., 2019): gives each channel the mean that it has in the float model."""
 
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 
@@ -8,12 +8,10 @@ from quantizer._algorithms.algorithm import Algorithm
 from quantizer._algorithms.analysis.moments import draw
 from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._algorithms.layerwise import NOT_FINITE, Fit, Layer
-from quantizer._graph import Node, Tensor
-from quantizer._interpreter.floats import step_of, variables
+from quantizer._interpreter.interpreter import Frame
 from quantizer._interpreter.lockstep import Runs
-from quantizer._numerics import Array, DType
+from quantizer._numerics import Array, Shape
 from quantizer._ops import definition_of
-from quantizer._runtime.partition import Step
 
 _PATCHES = 8192
 
@@ -34,25 +32,19 @@ def correct_bias(layer: Layer, rounded_weights: Array) -> str | None:
 
 
 def _mean_result(layer: Layer, runs: Runs, weights: Array) -> Array:
-    """For each channel, without bias and activation. The layer is linear, so it runs on the inputs' sum."""
-    sources = variables(layer.node)
-    at = sources.index(layer.source)
-    sums: dict[object, list[Array]] = {}  # By the input's shape, and by the output's if that is an operand.
-    counts = Counter[object]()
-    for run in range(len(runs.frames)):
-        operands = [runs.read(layer.node, tensor, run) for tensor in sources]
-        key = operands[at].shape, *(each.tobytes() for each in operands[:at])
-        if key in sums:
-            sums[key][at] += operands[at]
-        else:
-            sums[key] = [each.copy() for each in operands]
-        counts[key] += 1
-
-    step = products_of(layer.node, layer.position, weights)
-    results = {key: step(operands)[0] for key, operands in sums.items()}
-    rows = {key: result.reshape(-1, result.shape[-1]) for key, result in results.items()}
-    total = sum(each.sum(0, np.float64) for each in rows.values())
-    return np.asarray(total / max(sum(len(rows[key]) * count for key, count in counts.items()), 1))
+    """For each channel, without bias and activation. The layer is linear, so the mean patch tells it."""
+    as_matmul, by_shape = definition_of(layer.node).as_matmul, defaultdict[Shape, list[Frame]](list)
+    assert as_matmul
+    for frame in runs.frames:
+        by_shape[frame[layer.source].shape].append(frame)
+    total, count = np.zeros(()), 0
+    for shape, frames in by_shape.items():
+        view = as_matmul(layer.node, shape)
+        if positions := view.positions(shape):
+            summed = runs.interpreter.read_sum(layer.node, layer.source, frames)
+            total = total + view.products(view.patch_sum(summed), view.matrices(weights))
+            count += positions * len(frames)
+    return np.ravel(total / count) if count else np.zeros(view.groups * view.matrices(weights).shape[2])
 
 
 def _mean_result_at_objects(layer: Layer, runs: Runs, weights: Array) -> Array:
@@ -66,17 +58,6 @@ def _mean_result_at_objects(layer: Layer, runs: Runs, weights: Array) -> Array:
         positions = draw(count, min(_PATCHES // len(runs.frames) + 1, count), layer.shares(run), generator)
         means.append(view.by_group(view.patches([values], positions)[0].mean(0, np.float64, keepdims=True)))
     return np.ravel(np.mean(means, 0) @ view.matrices(weights))
-
-
-def products_of(node: Node, position: int, weights: Array) -> Step:
-    """The layer with other weights, and without its bias and activation."""
-    operands = list(node.inputs)
-    operands[position] = Tensor.constant("weights", weights, DType.FLOAT32)
-    if roles := definition_of(node).weights:
-        zeros = np.zeros(weights.shape[roles.channel_axis])
-        operands[roles.bias_position :] = [Tensor.constant("bias", zeros, DType.FLOAT32)]
-    options = {key: value for key, value in node.options.items() if key != "fused_activation_function"}
-    return step_of(node.clone(inputs=tuple(operands), options=options, version=None))
 
 
 def lacks_biases(candidate: Candidate) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -202,7 +202,9 @@ class _Fitter:
         if not matrix.refusal and (self._fit.weights or len(matrix.uses) == 1):
             graph.set_input(node, layer.position, weights)
             self._candidate.plan.weight_params[node] = matrix.params
-            del self._plan.reads[self._uses[node]]  # The interpreter need not round them again.
+            use = self._uses[node]  # They are on the grid now, which may have been stretched.
+            params = replace(matrix.params, is_balanced=False)
+            self._plan.reads[use] = self._plan.reads[use]._replace(params=params)
 
     def _rounded(self, matrix: _Matrix, old: Tensor) -> Tensor:
         """The first use of a matrix solves its problem, and the others get the same buffer."""

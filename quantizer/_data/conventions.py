@@ -92,7 +92,7 @@ def may_be_pixels(values: Array) -> bool:
     """Nothing in this sample speaks against pixels from 0 to 255. No convention but RAW gives such values."""
     finite = values[np.isfinite(values)]
     low, high = finite.min(initial=0), finite.max(initial=0)
-    return bool(low >= 0 and high <= 255 and (high > 3 or not (finite % 1).any()))
+    return bool(low >= 0 and high <= 255 and (high > 3 or (np.rint(finite) == finite).all()))
 
 
 def are_pixels(samples: Sequence[Array]) -> bool:

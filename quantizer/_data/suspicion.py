@@ -86,9 +86,9 @@ class _InputWatch:
                 self.outside.add(label)
         if not self.layout:
             return
-        if high >= 64 and may_be_pixels(values) and not (values % 1).any():
+        if high >= 64 and may_be_pixels(values) and _are_whole(values):
             self.in_bytes.add(label)
-        elif low < high and 0.5 <= max(-low, high) <= 3 and (values % 1).any():
+        elif low < high and 0.5 <= max(-low, high) <= 3 and not _are_whole(values):
             self.in_units.add(label)
         self.arrays += not is_image_file
         if not is_image_file and self.arrays <= _LAYOUT_TRIALS and _is_scrambled(values, self.layout):
@@ -160,6 +160,10 @@ class _InputWatch:
                     is_sure=False,
                 )
                 return
+
+
+def _are_whole(values: Array) -> bool:
+    return bool((np.rint(values) == values).all())
 
 
 def _is_scrambled(values: Array, layout: Layout) -> bool:

@@ -6,15 +6,17 @@ counts as a sample of that body.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantizer._data import Sample
 from quantizer._graph import Graph, Model, Node, Tensor
-from quantizer._interpreter.floats import blanks, by_graph, entry_of, variables
+from quantizer._interpreter.floats import blanks, by_graph, bytes_of, entry_of, variables
 from quantizer._interpreter.interpreter import Frame, Interpreter
 from quantizer._numerics import Array
 from quantizer._ops.control import ACCESSES
@@ -25,6 +27,7 @@ from quantizer._runtime.constants import expands_constant
 
 _MOST_VALUES = 64_000_000  # Held at once, at five bytes each. Large tensors leave room for fewer samples.
 _MOST_CALLS = 2048  # Of one body.
+_WORTH_SHARING = 4_000_000  # Bytes of activations that an operator has yet to go through.
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,20 @@ class Runs:
     def read(self, node: Node, tensor: Tensor, run: int) -> Array:
         return self.interpreter.read(node, tensor, self.frames[run])
 
-    def advance(self, node: Node, spent: Sequence[Tensor]) -> None:
-        for frame in self.frames:
+    def advance(self, node: Node, spent: Sequence[Tensor], waiting: deque[Frame] | None = None) -> None:
+        """Threads with an interpreter each can share the runs that are `waiting`."""
+        waiting = deque(self.frames) if waiting is None else waiting
+        for frame in _taken_from(waiting):
             self.interpreter.run([node], frame)
             for tensor in spent:
                 del frame[tensor]
         self.interpreter.release(node)
+
+
+def _taken_from(waiting: deque[Frame]) -> Iterator[Frame]:
+    with suppress(IndexError):
+        while True:
+            yield waiting.popleft()
 
 
 Visit = Callable[[Graph, Node, Runs, Runs], None]  # Gets the exact runs, and then the quantized ones.
@@ -64,10 +75,19 @@ def interpret(model: Model, samples: Sequence[Sample], plan: Plan | None, visit:
                     continue
                 visit(graph, node, exact, quantized)
                 spent = [tensor for tensor in variables(node) if last_readers[tensor] is node]
-                in_float = helper.submit(exact.advance, original, spent)
+                waiting = deque(exact.frames)
+                in_float = helper.submit(exact.advance, original, spent, waiting)
                 if plan:
                     quantized.advance(node, spent)
+                if _is_worth_sharing(original, len(waiting)):
+                    Runs(Interpreter(), exact.frames).advance(original, spent, waiting)
                 in_float.result()
+
+
+def _is_worth_sharing(node: Node, runs: int) -> bool:
+    """A second thread needs a kernel of its own, with a copy of the weights."""
+    weights = sum(bytes_of(tensor) for tensor in node.present_inputs if tensor.is_constant)
+    return runs * sum(map(bytes_of, [*variables(node), *node.outputs])) > _WORTH_SHARING + 8 * weights
 
 
 def _runs(interpreter: Interpreter, given: list[dict[Tensor, Array]]) -> Runs:

@@ -20,8 +20,7 @@ def codes_of(values: Array, params: QParams) -> Array:
 
 
 def values_of(codes: Array, params: QParams) -> Array:
-    values = np.array(codes, np.float32)
-    values -= params.zero_point
+    values = np.asarray(np.subtract(codes, params.zero_point, dtype=np.float32))
     values *= np.float32(params.scale)
     return values
 

@@ -22,9 +22,10 @@ _SMALLEST_SCALE = 1e-15
 
 
 def round_half_away(values: ArrayLike) -> Array:
-    """C's round(). Adding 0.5 first would be wrong just below a tie."""
-    fraction, whole = np.modf(values)
-    return np.asarray(whole + np.trunc(2 * fraction))
+    """C's round(). Adding a full 0.5 would be wrong just below a tie."""
+    values = np.asarray(values)
+    half = np.asarray(0.5, np.result_type(values, 0.5))
+    return np.asarray(np.trunc(values + np.copysign(np.nextafter(half, 0), values)))
 
 
 class Range(NamedTuple):

@@ -1,13 +1,14 @@
 """A layer as matrix products: for each group, `patches @ matrix`."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, Shape
-from quantizer._ops.window import Window
+from quantizer._ops.window import Sweep, Window
 
 
 class MatmulView:
@@ -31,6 +32,15 @@ class MatmulView:
         """[position, tap, input channel], for each of several inputs of one shape."""
         return [values.reshape(-1, 1, self.shape[1])[positions] for values in inputs]
 
+    def patch_sum(self, values: Array) -> Array:
+        """The sum of all patches, as a single one."""
+        (patches,) = self.patches([values], np.arange(self.positions(values.shape)))
+        return np.asarray(patches.sum(0, np.float64, keepdims=True))
+
+    def products(self, patches: Array, matrices: Array) -> Array:
+        """[group, position, channel]."""
+        return np.asarray(self.by_group(patches) @ matrices)
+
     def by_group(self, patches: Array) -> Array:
         """[group, position, feature]."""
         count, taps, _ = patches.shape
@@ -38,22 +48,51 @@ class MatmulView:
         return np.ascontiguousarray(grouped).reshape(self.groups, count, -1)
 
 
-class ConvView(MatmulView):
+class _WindowView(MatmulView, ABC):
+    @abstractmethod
+    def _length(self, sweep: Sweep) -> int:
+        """Of the output, along one axis."""
+
+    @abstractmethod
+    def _cells(self, sweep: Sweep, steps: Array) -> Array:
+        """[step, tap]: the input's cell that is read along one axis. It may lie outside."""
+
+    def _sweeps(self, shape: Shape) -> tuple[Sweep, Sweep]:
+        window = Window.of(self.node, shape, self.shape[1:3])
+        return window.rows, window.columns
+
+    def positions(self, shape: Shape) -> int:
+        return shape[0] * math.prod(map(self._length, self._sweeps(shape))) if all(shape) else 0
+
+    def patches(self, inputs: Sequence[Array], positions: Array) -> list[Array]:
+        (count, height, width, depth), (down, across) = inputs[0].shape, self._sweeps(inputs[0].shape)
+        batch, row, column = np.unravel_index(positions, (count, self._length(down), self._length(across)))
+        rows, columns = self._cells(down, row)[:, :, None], self._cells(across, column)[:, None, :]
+        outside = ((rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)).reshape(len(batch), -1)
+        cells = ((batch[:, None, None] * height + rows) * width + columns).reshape(len(batch), -1)
+        found = [values.reshape(-1, depth).take(cells, 0, mode="clip") for values in inputs]
+        for patches in found:
+            patches[outside] = 0
+        return found
+
+    def patch_sum(self, values: Array) -> Array:
+        for axis, sweep in enumerate(self._sweeps(values.shape), 1):
+            cells = self._cells(sweep, np.arange(self._length(sweep)))
+            read = (tap[(tap >= 0) & (tap < sweep.size)] for tap in cells.T)
+            values = np.stack([values.take(each, axis).sum(axis, np.float64) for each in read], axis)
+        return np.reshape(values.sum(0), (1, -1, values.shape[3]))
+
+
+class ConvView(_WindowView):
     def __init__(self, node: Node, input_shape: Shape) -> None:
         super().__init__(node, input_shape)
         self.groups = input_shape[3] // self.shape[3]
 
-    def positions(self, shape: Shape) -> int:
-        return math.prod(Window.of(self.node, shape, self.shape[1:3]).output_shape(shape[0], 1))
+    def _length(self, sweep: Sweep) -> int:
+        return sweep.steps
 
-    def patches(self, inputs: Sequence[Array], positions: Array) -> list[Array]:
-        window = Window.of(self.node, inputs[0].shape, self.shape[1:3])
-        batch, *steps = np.unravel_index(positions, window.output_shape(len(inputs[0]), 1)[:3])
-        rows, columns = (
-            step[:, None] * sweep.stride + np.arange(sweep.taps) * sweep.dilation - sweep.before
-            for step, sweep in zip(steps, (window.rows, window.columns), strict=True)
-        )
-        return _gathered(inputs, batch, rows, columns)
+    def _cells(self, sweep: Sweep, steps: Array) -> Array:
+        return steps[:, None] * sweep.stride + (np.arange(sweep.taps) * sweep.dilation - sweep.before)
 
 
 class DepthwiseView(ConvView):
@@ -67,33 +106,25 @@ class DepthwiseView(ConvView):
     def weights(self, matrices: Array) -> Array:
         return matrices.transpose(1, 0, 2).reshape(self.shape)
 
+    def products(self, patches: Array, matrices: Array) -> Array:
+        taps = np.ascontiguousarray(matrices.T)
+        return np.stack([np.einsum("ptg,tg->pg", patches, each).T for each in taps], 2)
 
-class TransposedConvView(MatmulView):
+    def by_group(self, patches: Array) -> Array:
+        """With the positions last in memory, since NumPy is slow along an axis as short as the taps."""
+        return np.ascontiguousarray(patches.transpose(1, 2, 0)).transpose(1, 2, 0)
+
+
+class TransposedConvView(_WindowView):
     """A convolution over the input with zeros between its cells. The output has its usual size."""
 
-    def _window(self, shape: Shape) -> Window:
-        """That of the forward convolution, from the output to the input."""
-        window = Window.of(self.node, shape, self.shape[1:3])
-        rows, columns = (
-            sweep._replace(
-                size=(sweep.size - 1) * sweep.stride + (sweep.stride if sweep.is_padded else sweep.taps)
-            )
-            for sweep in (window.rows, window.columns)
-        )
-        return Window(rows, columns)
+    def _length(self, sweep: Sweep) -> int:
+        return (sweep.size - 1) * sweep.stride + (sweep.stride if sweep.is_padded else sweep.taps)
 
-    def positions(self, shape: Shape) -> int:
-        window = self._window(shape)
-        return shape[0] * window.rows.size * window.columns.size if all(shape) else 0
-
-    def patches(self, inputs: Sequence[Array], positions: Array) -> list[Array]:
-        window = self._window(inputs[0].shape)
-        batch, *cells = np.unravel_index(positions, (len(inputs[0]), window.rows.size, window.columns.size))
-        rows, columns = (
-            np.divmod(cell[:, None] + sweep.before - np.arange(sweep.taps), sweep.stride)
-            for cell, sweep in zip(cells, (window.rows, window.columns), strict=True)
-        )
-        return _gathered(inputs, batch, *(np.where(between, -1, step) for step, between in (rows, columns)))
+    def _cells(self, sweep: Sweep, steps: Array) -> Array:
+        forward = sweep._replace(size=self._length(sweep))  # From the output to the input.
+        cells, between = np.divmod(steps[:, None] + forward.before - np.arange(sweep.taps), sweep.stride)
+        return np.where(between, -1, cells)
 
 
 class BatchMatmulView(MatmulView):
@@ -157,15 +188,3 @@ class BlockView(MatmulView):
         padded = np.pad(self._whole.by_group(patches), ((0, 0), (0, 0), self._padding))
         blocks = padded.reshape(*padded.shape[:2], self._blocks, -1).swapaxes(1, 2)
         return np.ascontiguousarray(blocks).reshape(self.groups, len(patches), -1)
-
-
-def _gathered(inputs: Sequence[Array], batch: Array, rows: Array, columns: Array) -> list[Array]:
-    """`rows` and `columns` are [position, tap]. What lies outside the image is zero."""
-    _, height, width, depth = inputs[0].shape
-    rows, columns = rows[:, :, None], columns[:, None, :]
-    outside = ((rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)).reshape(len(batch), -1)
-    cells = ((batch[:, None, None] * height + rows) * width + columns).reshape(len(batch), -1)
-    found = [values.reshape(-1, depth).take(cells, 0, mode="clip") for values in inputs]
-    for patches in found:
-        patches[outside] = 0
-    return found

@@ -8,11 +8,10 @@ import numpy as np
 from quantizer._algorithms.analysis.derivatives import before_activation
 from quantizer._algorithms.analysis.sensitivity import sensitivities
 from quantizer._algorithms.analysis.visibility import visible_bounds
-from quantizer._algorithms.bias_correction import products_of
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import BACKWARD_WORK, Context
 from quantizer._graph import Node, Tensor, Use
-from quantizer._interpreter.floats import variables
+from quantizer._interpreter.floats import step_of, variables
 from quantizer._interpreter.rounding import rounded, rounding_params
 from quantizer._numerics import Array, DType
 from quantizer._ops import definition_of
@@ -74,7 +73,18 @@ def _weight_error(node: Node, plan: Plan) -> Step | None:
     if not (roles and read and is_plain_float(node.input(roles.position)) and len(variables(node)) == 1):
         return None
     weights = node.input(roles.position).value
-    return products_of(node, roles.position, read.params.dequantize(read.params.quantize(weights)) - weights)
+    return _products_of(node, roles.position, read.params.dequantize(read.params.quantize(weights)) - weights)
+
+
+def _products_of(node: Node, position: int, weights: Array) -> Step:
+    """The layer with other weights, and without its bias and activation."""
+    operands = list(node.inputs)
+    operands[position] = Tensor.constant("weights", weights, DType.FLOAT32)
+    if roles := definition_of(node).weights:
+        zeros = np.zeros(weights.shape[roles.channel_axis])
+        operands[roles.bias_position :] = [Tensor.constant("bias", zeros, DType.FLOAT32)]
+    options = {key: value for key, value in node.options.items() if key != "fused_activation_function"}
+    return step_of(node.clone(inputs=tuple(operands), options=options, version=None))
 
 
 class _Noise:

@@ -64,7 +64,9 @@ def test_a_view_computes_what_litert_does(layer, in_blocks):
     view = BlockView(view, features, 4) if in_blocks else view
 
     (patches,) = view.patches(inputs, np.arange(view.positions(inputs[0].shape)))
-    products = view.by_group(patches) @ view.matrices(weights)
+    products = view.products(patches, view.matrices(weights))
+    np.testing.assert_allclose(products, view.by_group(patches) @ view.matrices(weights), atol=1e-4)
+    np.testing.assert_allclose(view.patch_sum(inputs[0]), patches.sum(0, keepdims=True), atol=1e-4)
     sums = products.reshape(groups, -1, len(patches), channels).sum(1)
     (wanted,) = LiteRT(model).raw(inputs)
     np.testing.assert_allclose(np.sort(sums, None), np.sort(wanted, None), atol=1e-4)

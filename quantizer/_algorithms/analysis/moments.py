@@ -101,9 +101,13 @@ def gather_moments(
     size = max(_VALUES_AT_ONCE // (len(drawn[0][1]) * groups * features), 1)
 
     def of_batch(batch: Sequence[tuple[int, Array]]) -> Moments:
-        found = [layer.patches(pairs(sample), positions) for sample, positions in batch]
-        exact, rounded = (np.concatenate(side) for side in zip(*found, strict=True))
-        return Moments.of(layer.by_group(rounded), layer.by_group(exact - rounded) @ matrices)
+        exact, rounded = zip(
+            *(layer.patches(pairs(sample), positions) for sample, positions in batch), strict=True
+        )
+        patches = np.concatenate(rounded)
+        for one, other in zip(exact, rounded, strict=True):
+            one -= other
+        return Moments.of(layer.by_group(patches), layer.products(np.concatenate(exact), matrices))
 
     def of_part(part: Sequence[tuple[int, Array]]) -> Moments:
         return reduce(add, (of_batch(part[start : start + size]) for start in range(0, len(part), size)))
