@@ -10,7 +10,7 @@ from quantizer._algorithms.analysis.visibility import is_channel_scaling, softma
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Tensor
-from quantizer._interpreter.floats import by_graph, is_activation, trace_each
+from quantizer._interpreter.floats import by_graph, is_activation, look_at
 from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._ops import Trait, has_trait
@@ -49,9 +49,13 @@ def clip_ranges(candidate: Candidate, context: Context) -> Applied:
     skipped = layers_in_bodies(candidate.model, plan)
     if not choosers:
         return Applied(None, skipped)
-    for tensor, array in trace_each(candidate.model, context.samples, choosers):
-        if array.size:
-            choosers[tensor].add(array, len(context.samples))
+
+    def look(tensor: Tensor, values: Array, number: int) -> Array | None:
+        return choosers[tensor].summary(values, number, len(context.samples)) if values.size else None
+
+    for tensor, summary in look_at(candidate.model, context.samples, choosers, look):
+        if summary is not None:
+            choosers[tensor].add(summary)
     spans = {tensor: chooser.choose(context) for tensor, chooser in choosers.items()}
     for tensor, origin in origins.items():
         candidate.plan.observed[tensor] = replace(plan.observed[tensor], chosen=spans[origin])
@@ -106,10 +110,13 @@ class _Scores:
     def __init__(self, span: Range, beta: float) -> None:
         self._span, self._beta, self._floor = span, beta, math.inf
 
-    def add(self, values: Array, samples: int) -> None:
+    def summary(self, values: Array, number: int, samples: int) -> Array:
         # Even if all the other scores are raised to the floor, together they stay under half a code.
         reach = (math.log(values.shape[-1] * 2**9) + _MARGIN) / self._beta
-        self._floor = min(self._floor, float(values.max(-1).min()) - reach)
+        return np.array(float(values.max(-1).min()) - reach)
+
+    def add(self, floor: Array) -> None:
+        self._floor = min(self._floor, float(floor))
 
     def choose(self, context: Context) -> Range:
         low, high = self._span
@@ -121,24 +128,29 @@ class _Histogram:
     def __init__(self, span: Range, floor: Array | float) -> None:
         """`floor` may have an entry for each channel, below which nothing is told apart."""
         self._span, self._floor = span, floor
-        self._step, self._generator = span.width / _BINS, np.random.default_rng(0)
+        self._step = span.width / _BINS
         self._first = math.floor(min(span.low, 0) / self._step)  # Zero is the middle of a bin.
-        self._counts = np.zeros(_BINS + 2, np.int64)
-        self._count(np.array(span, np.float32))  # Calibration saw these, if perhaps in other samples.
-        self._ends = self._counts.copy()
+        # Calibration saw these, if perhaps in other samples.
+        self._ends = self._count(np.array(span, np.float32))
+        self._counts = self._ends.copy()
 
-    def add(self, values: Array, samples: int) -> None:
+    def summary(self, values: Array, number: int, samples: int) -> Array:
         if (share := _MOST_VALUES / samples / values.size) < 1 / 2 and values.ndim > 1:
-            rows = values.reshape(-1, values.shape[-1])
-            values = rows[self._generator.integers(len(rows), size=math.ceil(share * len(rows)))]
-        self._count(np.maximum(values, self._floor, dtype=np.float32) if np.ndim(self._floor) else values)
+            rows, generator = values.reshape(-1, values.shape[-1]), np.random.default_rng(number)
+            values = rows.take(generator.integers(len(rows), size=math.ceil(share * len(rows))), 0)
+        return self._count(
+            np.maximum(values, self._floor, dtype=np.float32) if np.ndim(self._floor) else values
+        )
 
-    def _count(self, values: Array) -> None:
+    def add(self, counts: Array) -> None:
+        self._counts += counts
+
+    def _count(self, values: Array) -> Array:
         with np.errstate(all="ignore"):
             bins = values.reshape(-1) * np.float32(1 / self._step)
             bins += np.float32(0.5 - self._first)
         np.fmin(np.fmax(bins, 0, out=bins), _BINS + 1, out=bins)
-        self._counts += np.bincount(bins.astype(np.intp), minlength=_BINS + 2)
+        return np.bincount(bins.astype(np.intp), minlength=_BINS + 2)
 
     def choose(self, context: Context) -> Range:
         used = np.flatnonzero(self._counts)

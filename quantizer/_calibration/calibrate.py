@@ -12,8 +12,9 @@ from quantizer._numerics import Array, DType
 from quantizer._numerics.statistics import Observed
 from quantizer._ops.recurrent import inner_tensors
 from quantizer._passes import mark_dequantization
-from quantizer._runtime import Executor, LiteRTBackend
+from quantizer._runtime import Executor
 from quantizer._runtime.constants import is_static, static_value
+from quantizer._runtime.litert import lending_backend
 from quantizer._runtime.recurrent import ShowingBackend
 
 
@@ -38,7 +39,7 @@ class Calibrator:
         self._methods = methods
         self._observers = [observer_for(method) for method in methods]
         watchers = {tensor: partial(self._show, at) for at, tensor in enumerate(watched_tensors(model))}
-        executor = Executor(model, [ShowingBackend(watchers), LiteRTBackend(forgetful=True)], dict(watchers))
+        executor = Executor(model, [ShowingBackend(watchers), lending_backend(model)], dict(watchers))
         self._runners = {entry.key: executor.runner(entry) for entry in entry_points(model)}
 
     def add(self, sample: Sample) -> None:

@@ -1,9 +1,11 @@
 """The runtime at work on a float model: on one operator, or on whole samples."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import starmap
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,12 +15,19 @@ from quantizer._numerics import Array, DType
 from quantizer._ops import Trait, has_trait
 from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.constants import is_static
+from quantizer._runtime.control import has_state
+from quantizer._runtime.executor import Observer
+from quantizer._runtime.litert import lending_backend
 from quantizer._runtime.partition import Region, Step
 from quantizer._runtime.reference import ReferenceBackend
 
 Values = dict[Tensor, Array]
+_Found = TypeVar("_Found")
+# Gets a tensor, its values and the number of the sample. The values are only lent, and must not be kept.
+Look = Callable[[Tensor, Array, int], _Found]
 
 MOST_TRACED_BYTES = 200_000_000  # Of one sample. They are held twice, as LiteRT keeps its own.
+_WORTH_SHARING, _MOST_COPIED_BYTES = 50_000_000, 50_000_000  # The former counts activations in all samples.
 
 
 def entry_of(model: Model, sample: Sample) -> EntryPoint:
@@ -89,7 +98,17 @@ def trace(model: Model, samples: Sequence[Sample], watched: Iterable[Tensor]) ->
 def trace_each(
     model: Model, samples: Sequence[Sample], watched: Iterable[Tensor]
 ) -> Iterator[tuple[Tensor, Array]]:
-    """Each watched tensor in each sample. If they do not fit in memory together, it takes several passes."""
+    """Each watched tensor in each sample."""
+    return look_at(model, samples, watched, lambda tensor, values, number: np.array(values))
+
+
+def look_at(
+    model: Model, samples: Sequence[Sample], watched: Iterable[Tensor], look: Look[_Found]
+) -> Iterator[tuple[Tensor, _Found]]:
+    """What `look` finds in each watched tensor in each sample. It may run in two threads at once.
+
+    If the tensors do not fit in memory together, it takes several passes.
+    """
     parts: list[list[Tensor]] = []
     room = 0
     for tensor in watched:
@@ -98,9 +117,48 @@ def trace_each(
             room = MOST_TRACED_BYTES
         parts[-1].append(tensor)
         room -= bytes_of(tensor)
-    for values in (values for part in parts for values in trace(model, samples, part)):
-        while values:
-            yield values.popitem()
+    weights = sum(bytes_of(t) for graph in model.graphs for t in graph.tensors if t.is_constant)
+    for part in parts:
+        # A second thread needs an interpreter of its own, with a copy of the weights.
+        is_shared = weights < _MOST_COPIED_BYTES and sum(map(bytes_of, part)) * len(samples) > _WORTH_SHARING
+        count = 2 if is_shared and len(samples) > 1 and not has_state(model) else 1
+        lookers = [_Looker(model, part, look) for _ in range(count)]
+        try:
+            for found in _in_turns(lookers, samples):
+                yield from found.items()
+        finally:
+            for each in lookers:
+                each.executor.programs.clear()  # It hangs in a cycle, and would keep its memory.
+
+
+class _Looker(Generic[_Found]):
+    def __init__(self, model: Model, watched: Sequence[Tensor], look: Look[_Found]) -> None:
+        self._model, self._look, self._found = model, look, dict[Tensor, _Found]()
+        self._number: int | None = None  # The executor shows the constants at once, before any sample.
+        observers: dict[Tensor, Observer] = {tensor: partial(self._show, tensor) for tensor in watched}
+        self.executor = Executor(model, [lending_backend(model)], observers)
+
+    def __call__(self, number: int, sample: Sample) -> dict[Tensor, _Found]:
+        self._number, self._found = number, {}
+        self.executor.call(entry_of(self._model, sample).graph, sample.arrays)
+        return self._found
+
+    def _show(self, tensor: Tensor, values: Array) -> None:
+        if self._number is not None:
+            self._found[tensor] = self._look(tensor, values, self._number)
+
+
+def _in_turns(
+    lookers: Sequence[_Looker[_Found]], samples: Sequence[Sample]
+) -> Iterator[dict[Tensor, _Found]]:
+    if len(lookers) == 1:
+        yield from starmap(lookers[0], enumerate(samples))
+        return
+    with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper:
+        for number in range(0, len(samples), 2):
+            later = [helper.submit(lookers[1], number + 1, each) for each in samples[number + 1 : number + 2]]
+            yield lookers[0](number, samples[number])
+            yield from (each.result() for each in later)
 
 
 def bytes_of(tensor: Tensor) -> int:

@@ -6,8 +6,8 @@ import numpy as np
 
 from quantizer._graph import Node, Tensor, Use
 from quantizer._interpreter.floats import step_of, variables
-from quantizer._interpreter.integer_layers import in_int8
-from quantizer._interpreter.rounding import codes_of, rounded, values_of
+from quantizer._interpreter.integer_nodes import in_int8
+from quantizer._interpreter.rounding import codes_of, recoded, rounded, values_of
 from quantizer._numerics import Array, QParams
 from quantizer._planning import Plan
 
@@ -58,18 +58,29 @@ class Interpreter:
         return stored, read.params if read and read.params != stored else None
 
     def _step_of(self, node: Node) -> Callable[[Frame], None]:
-        layer = self._plan and in_int8(node, self._plan)
-        sources, step = variables(node), step_of(layer or self._with_rounded_constants(node))
+        if self._plan and (integer := in_int8(node, self._plan)):
+            return self._on_codes(node, integer)
+        sources, step = variables(node), step_of(self._with_rounded_constants(node))
 
-        def on_codes(frame: Frame) -> None:
-            (frame[node.output],) = step([frame[tensor] for tensor in sources])
-
-        def on_values(frame: Frame) -> None:
+        def run(frame: Frame) -> None:
             results = step([self.read(node, tensor, frame) for tensor in sources])
             for tensor, values in zip(node.outputs, results, strict=True):
                 self.write(tensor, values, frame)
 
-        return on_codes if layer else on_values
+        return run
+
+    def _on_codes(self, node: Node, integer: Node) -> Callable[[Frame], None]:
+        step = step_of(integer)
+        sources = [
+            (tensor, choice.params if (choice := self._stored.get(tensor)) else None, read.params)
+            for tensor, read in zip(node.inputs, integer.present_inputs, strict=False)
+            if tensor and not read.is_constant
+        ]
+
+        def run(frame: Frame) -> None:
+            (frame[node.output],) = step([recoded(frame[t], stored, read) for t, stored, read in sources])
+
+        return run
 
     def _with_rounded_constants(self, node: Node) -> Node:
         inputs = list(node.inputs)

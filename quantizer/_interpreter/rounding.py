@@ -25,6 +25,11 @@ def values_of(codes: Array, params: QParams) -> Array:
     return values
 
 
+def recoded(array: Array, stored: QParams | None, wanted: QParams) -> Array:
+    """Without `stored`, the array holds float values."""
+    return array if stored == wanted else codes_of(values_of(array, stored) if stored else array, wanted)
+
+
 def rounded(values: Array, params: QParams) -> Array:
     return values_of(codes_of(values, params), params)
 

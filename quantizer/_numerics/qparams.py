@@ -25,7 +25,10 @@ def round_half_away(values: ArrayLike) -> Array:
     """C's round(). Adding a full 0.5 would be wrong just below a tie."""
     values = np.asarray(values)
     half = np.asarray(0.5, np.result_type(values, 0.5))
-    return np.asarray(np.trunc(values + np.copysign(np.nextafter(half, 0), values)))
+    rounded = np.asarray(np.copysign(np.nextafter(half, 0), values))
+    rounded += values
+    np.trunc(rounded, out=rounded)
+    return rounded
 
 
 class Range(NamedTuple):
@@ -135,8 +138,10 @@ class QParams:
             steps = real / scales.astype(precision)
             if self.is_balanced:
                 return self._balanced(steps).astype(self.dtype.numpy)
-            codes = round_half_away(steps) + zero_points.astype(precision)
-        return np.asarray(np.fmin(np.fmax(codes, lowest), highest)).astype(self.dtype.numpy)
+            codes = round_half_away(steps)
+            if zero_points.any():
+                codes += zero_points.astype(precision)
+        return np.fmin(np.fmax(codes, lowest, out=codes), highest, out=codes).astype(self.dtype.numpy)
 
     def quantize_in_slabs(self, values: Array) -> Array:
         """The same for a tensor of any size, with little memory besides the result."""

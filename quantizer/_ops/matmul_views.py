@@ -92,7 +92,9 @@ class ConvView(_WindowView):
         return sweep.steps
 
     def _cells(self, sweep: Sweep, steps: Array) -> Array:
-        return steps[:, None] * sweep.stride + (np.arange(sweep.taps) * sweep.dilation - sweep.before)
+        return np.asarray(
+            steps[:, None] * sweep.stride + np.arange(sweep.taps) * sweep.dilation - sweep.before
+        )
 
 
 class DepthwiseView(ConvView):

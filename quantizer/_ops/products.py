@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from quantizer._graph import Node
 from quantizer._numerics import Array, Shape
 from quantizer._ops.gradients import Backward
 from quantizer._ops.window import Window
+
+_MOST_TAPS_AT_ONCE = 49  # Each takes the memory of one row of the image.
 
 
 def conv_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
@@ -65,8 +68,28 @@ def depthwise_sums(node: Node, values: Array, weights: Array) -> Array:
 def depthwise_gradient(step: Backward, position: int) -> Array:
     shape, weights = step.operand(0).shape, step.operand(1)
     window = Window.of(step.node, shape, weights.shape[1:3])
-    widened = window.scatter((*shape[:3], weights.shape[3]), lambda y, x: step.gradient * weights[0, y, x])
+    rows, columns = window.rows, window.columns
+    if rows.stride == columns.stride == 1 and rows.taps * columns.taps <= _MOST_TAPS_AT_ONCE:
+        widened = _filtered_in_reverse(window, step.gradient, weights[0])
+    else:
+        widened = window.scatter(
+            (*shape[:3], weights.shape[3]), lambda y, x: step.gradient * weights[0, y, x]
+        )
     return widened if widened.shape == shape else np.asarray(widened.reshape(*shape, -1).sum(-1))
+
+
+def _filtered_in_reverse(window: Window, gradient: Array, taps: Array) -> Array:
+    """With a stride of 1, the gradient is that of the output under the mirrored filter, in a single pass."""
+    rows, columns, depth = window.rows, window.columns, gradient.shape[3]
+    edges = [(each.reach - 1 - each.before, each.size - each.steps + each.before) for each in (rows, columns)]
+    padded = np.pad(gradient, [(0, 0), *edges, (0, 0)])
+    # Whole rows of the image are the innermost axis, since NumPy is slow on a short one.
+    shifted = sliding_window_view(
+        padded.reshape(*padded.shape[:2], -1), (rows.size, columns.size * depth), (1, 2)
+    )
+    shifted = shifted[:, :: rows.dilation, :: columns.dilation * depth]
+    sums = np.einsum("nyxhw,yxw->nhw", shifted, np.tile(taps[::-1, ::-1], columns.size))
+    return np.reshape(sums, (len(gradient), rows.size, columns.size, depth))
 
 
 def transposed_sums(node: Node, values: Array, weights: Array, output_shape: Array) -> Array:

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,10 +13,10 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from quantizer._errors import ModelError
 from quantizer._formats import Content, for_litert, write_model
-from quantizer._graph import EntryPoint, Graph, Model, Node
+from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
 from quantizer._graph.model import copy_node
 from quantizer._graph.node import tensors_of
-from quantizer._numerics import Array, Shape
+from quantizer._numerics import Array, DType, Shape
 from quantizer._runtime.constants import expands_constant
 from quantizer._runtime.control import MAX_ITERATIONS, has_state
 from quantizer._runtime.guards import LOOP_STOPPED, guarded
@@ -67,7 +67,8 @@ class _Session:
             raise _refusal(error) from error
         self._shapes: list[Shape] | None = None
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], lent: Container[int] = ()) -> list[Array]:
+        """The outputs in the positions `lent` are not copied, and must be let go before the next run."""
         interpreter = self.interpreter
         try:
             if (shapes := [value.shape for value in inputs]) != self._shapes:
@@ -76,7 +77,7 @@ class _Session:
                 if value.size:
                     interpreter.set_tensor(index, value)
             interpreter.invoke()
-            return [self._read(index) for index in self._outputs]
+            return [self._read(index, is_lent=at in lent) for at, index in enumerate(self._outputs)]
         except (ValueError, RuntimeError) as error:
             raise _refusal(error) from error
 
@@ -89,9 +90,11 @@ class _Session:
             self.interpreter.allocate_tensors()
         self._shapes = shapes
 
-    def _read(self, index: int) -> Array:
+    def _read(self, index: int, *, is_lent: bool) -> Array:
         try:
-            return np.asarray(self.interpreter.get_tensor(index))
+            return np.asarray(
+                self.interpreter.tensor(index)() if is_lent else self.interpreter.get_tensor(index)
+            )
         except ValueError:  # Empty tensors have no memory, and LiteRT will not return them.
             detail = self.interpreter.get_output_details()[self._outputs.index(index)]
             if 0 not in detail["shape"]:
@@ -138,13 +141,16 @@ class LiteRTBackend:
 
     With `exact`, regions with integer activations get the reference kernels and not XNNPACK.
     With `forgetful`, fused recurrent operators start from zero on every run, unless their model streams.
+    Tensors that are `lent` come as views of its memory, for observers that keep nothing of them.
     """
 
     name = "litert"
     returns_copies = True
 
-    def __init__(self, threads: int = 1, *, exact: bool = False, forgetful: bool = False) -> None:
-        self._threads, self._exact, self._forgetful = threads, exact, forgetful
+    def __init__(
+        self, threads: int = 1, *, exact: bool = False, forgetful: bool = False, lent: Container[Tensor] = ()
+    ) -> None:
+        self._threads, self._exact, self._forgetful, self._lent = threads, exact, forgetful, lent
 
     def refusal(self, node: Node) -> str | None:
         return None
@@ -153,29 +159,33 @@ class LiteRTBackend:
         session: _Session | None = None
         has_variables = any(tensor.is_variable for tensor in tensors_of(region.nodes))
         resets = self._forgetful and has_variables and not region.is_streaming
+        own = set(region.nodes)  # What another region reads, it may keep.
+        lent = {at for at, t in enumerate(region.outputs) if t in self._lent and own.issuperset(t.consumers)}
 
         def step(inputs: Sequence[Array]) -> list[Array]:
             nonlocal session
             if session is None:  # Stored shapes may be placeholders, so wait for real ones.
-                session, outputs = self._first_run(region, inputs)
+                session, outputs = self._first_run(region, inputs, lent)
                 return outputs
             if resets:
                 session.interpreter.reset_all_variables()
-            return session.run(inputs)
+            return session.run(inputs, lent)
 
         return step if region.outputs or any(node.bodies for node in region.nodes) else lambda inputs: []
 
-    def _first_run(self, region: Region, inputs: Sequence[Array]) -> tuple[_Session, list[Array]]:
+    def _first_run(
+        self, region: Region, inputs: Sequence[Array], lent: Container[int]
+    ) -> tuple[_Session, list[Array]]:
         content = write_model(guarded(model_of(region, [value.shape for value in inputs])))
         *preferred, last = self._resolvers(region)
         for resolver in preferred:
             try:
                 session = _Session(content, self._threads, resolver)
-                return session, session.run(inputs)
+                return session, session.run(inputs, lent)
             except ModelError:
                 continue  # Each set of kernels lacks some that another has.
         session = _Session(content, self._threads, last)
-        return session, session.run(inputs)
+        return session, session.run(inputs, lent)
 
     def _resolvers(self, region: Region) -> list[Any]:
         tensors = list(tensors_of(region.nodes))
@@ -187,6 +197,12 @@ class LiteRTBackend:
         if self._exact and any(tensor.is_quantized and not tensor.is_constant for tensor in tensors):
             return [plain, default] if trips_reference else [OpResolverType.BUILTIN_REF, plain, default]
         return [default, plain]
+
+
+def lending_backend(model: Model) -> LiteRTBackend:
+    """For an executor whose observers only look. A graph's outputs outlive its run, so those are copied."""
+    tensors = {t for graph in model.graphs for t in graph.tensors if t.dtype is DType.FLOAT32}
+    return LiteRTBackend(forgetful=True, lent=tensors.difference(*(graph.outputs for graph in model.graphs)))
 
 
 def _with_expansions(nodes: Iterable[Node]) -> dict[Node, None]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantizer._algorithms.candidate import build, set_constant
-from quantizer._interpreter.integer_layers import in_int8
+from quantizer._interpreter.integer_nodes import in_int8
 from quantizer._interpreter.interpreter import Interpreter
 from quantizer._interpreter.rounding import values_of
 from tests.support.judges import XNNPACK, LiteRT
@@ -16,11 +16,12 @@ from tests.support.tuning import candidate_of, depthwise
 def layers():
     net = Net()
     x = depthwise(net, net.conv(net.input(1, 6, 6, 4), 8, fusedActivationFunction=RELU), multiplier=2)
+    x = net.op("MUL", net.op("MUL", x, x), net.op("LOGISTIC", net.op("ADD", x, net.random(16))))
     model = net.build(net.op("FULLY_CONNECTED", x, net.random(5, 16), None, keepNumDims=True))
     return candidate_of(model, samples := net.samples(8))[0], samples
 
 
-def test_int8_layers_run_on_their_codes_as_in_litert(layers):
+def test_int8_operators_run_on_their_codes_as_in_litert(layers):
     candidate, samples = layers
     plan, (graph,) = candidate.solved(), candidate.model.graphs
     assert all(in_int8(node, plan) for node in graph.nodes)

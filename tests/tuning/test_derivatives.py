@@ -20,6 +20,8 @@ OPERATORS = {
     "dilated": lambda net, x: net.conv(x, 3, padding=VALID, dilationHFactor=2),
     "pointwise": lambda net, x: net.conv(x, 3, size=1, scale=8, fusedActivationFunction=RELU6),
     "depthwise": lambda net, x: depthwise(net, x, multiplier=2, strideW=2, strideH=2),
+    "depthwise, dense steps": lambda net, x: depthwise(net, x, size=2, multiplier=2, dilationHFactor=3),
+    "depthwise, unpadded": lambda net, x: depthwise(net, x, padding=VALID, dilationWFactor=2),
     "dense": lambda net, x: net.dense(x, 3),
     "matmul": attention,
     "matmul of a transposed left": lambda net, x: attention(net, x, adjX=True),

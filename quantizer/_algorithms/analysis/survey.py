@@ -9,7 +9,7 @@ import numpy as np
 from quantizer._algorithms.analysis.sensitivity import sensitivities
 from quantizer._algorithms.context import BACKWARD_WORK, Context
 from quantizer._graph import Model, Tensor
-from quantizer._interpreter.floats import trace_each
+from quantizer._interpreter.floats import look_at
 from quantizer._numerics import Array, Shape
 
 _ROW = 2048  # NumPy reduces slowly over rows that are much shorter.
@@ -31,20 +31,22 @@ def survey(model: Model, shapes: Mapping[Tensor, Shape], context: Context) -> di
     }
     first = samples[: min(context.backward_passes, context.affordable(BACKWARD_WORK))]
 
-    def widen(tensor: Tensor, values: Array) -> None:
+    def extremes(tensor: Tensor, values: Array, number: int = 0) -> tuple[Array, Array]:
+        return _reduced(np.minimum, values, shapes[tensor]), _reduced(np.maximum, values, shapes[tensor])
+
+    def widen(tensor: Tensor, low: Array, high: Array) -> None:
         profile = profiles[tensor]
-        profile.low = np.fmin(profile.low, _reduced(np.minimum, values, shapes[tensor]))
-        profile.high = np.fmax(profile.high, _reduced(np.maximum, values, shapes[tensor]))
+        profile.low, profile.high = np.fmin(profile.low, low), np.fmax(profile.high, high)
 
     for tensor, gradient, values in sensitivities(model, first, context):
         if tensor in profiles:
-            widen(tensor, values[tensor])
+            widen(tensor, *extremes(tensor, values[tensor]))
         if tensor in profiles and gradient is not None:
             # Zero has a code of its own, so the zeros behind a RELU are never in error.
             squares = np.square(gradient) * (values[tensor] != 0)
             profiles[tensor].weight += _reduced(np.add, squares, shapes[tensor]) / len(first)
-    for tensor, array in trace_each(model, samples[len(first) :], profiles):
-        widen(tensor, array)
+    for tensor, ends in look_at(model, samples[len(first) :], profiles, extremes):
+        widen(tensor, *ends)
     return profiles
 
 
