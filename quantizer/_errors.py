@@ -1,5 +1,6 @@
 """The errors that users see. Each message names its cause and can be shown as it is."""
 
+from importlib import import_module
 from typing import Any
 
 
@@ -25,6 +26,17 @@ class AccuracyError(QuantizerError):
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A library that only one of the package's extras installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0].replace("_", "-")
+        raise QuantizerError(
+            f"{purpose} needs the library {package}: pip install 'tflite-quantizer[{extra}]'"
+        ) from error
 
 
 def check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from quantizer._errors import ModelError
 from quantizer._files import StrPath, format_named_by, write_atomically
 from quantizer._formats import write_model
+from quantizer._formats.bundles import as_file
 from quantizer._pipeline import from_tensorflow
 from quantizer._pipeline.loading import ModelFile
 
@@ -18,21 +19,22 @@ class Model:
 
     def to_bytes(self) -> bytes:
         """In the format that it was loaded from."""
-        return write_model(self._file.module)[:]
+        return as_file(write_model(self._file.module), self._file.bundle, None)[:]
 
     def save(self, path: StrPath) -> None:
         """Write atomically, converting if the name ends in the other format's extension.
 
         Refuses to replace the file that the model was loaded from.
         """
-        write_atomically(path, write_model(self._file.module, format_named_by(path)), self._file.sources)
+        content = write_model(self._file.module, format_named_by(path))
+        write_atomically(path, as_file(content, self._file.bundle, path), self._file.sources)
 
 
 ModelSource = StrPath | bytes | bytearray | memoryview | Model | from_tensorflow.TensorFlowModel
 
 
 def load(model: ModelSource) -> Model:
-    """Read a model from a path or from the bytes of a .tflite or .circle file, or convert TensorFlow's."""
+    """Read a .tflite, .circle or bundle file from a path or from its bytes, or convert TensorFlow's."""
     return model if isinstance(model, Model) else Model(model)
 
 

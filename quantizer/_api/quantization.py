@@ -10,7 +10,7 @@ from quantizer._api.model import ModelSource, open_model
 from quantizer._api.result import Result
 from quantizer._api.statistics import StatisticsSource, open_statistics
 from quantizer._calibration import RANGE_METHODS
-from quantizer._data import Column, Columns, DataOptions, Preprocess, State
+from quantizer._data import Column, Columns, DataOptions, Preprocess, State, TokenizerSource
 from quantizer._errors import AccuracyError, OptionError, check_choice
 from quantizer._evaluation.detection.detectors import Decoder
 from quantizer._evaluation.detection.naming import TaskChoice
@@ -67,6 +67,7 @@ def quantize(
     label_column: Column | None = None,
     white_level: float | None = None,
     state: State | None = None,
+    tokenizer: TokenizerSource | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -79,6 +80,7 @@ def quantize(
     array, a dictionary of arrays, an iterable of samples, or a function that returns one.
     `stats`, from `calibrate` or its files, stand in for `calib` or add to it.
     `state` maps each output that is a state to the input that it feeds, where that cannot be worked out.
+    `tokenizer` turns text into tokens: a name on Hugging Face's hub, a file, or a tokenizer object.
     `min_sqnr`, or `max_drop` on the data `eval`, has layers raised until that goal is met, as
     `result.report.goal` then tells. `metric(outputs, labels)` replaces top-1 accuracy for `max_drop`.
     `task` says what the model is for, where its graph does not. `decoder(outputs)` gives a detector's boxes.
@@ -125,6 +127,7 @@ def quantize(
             label_column,
             white_level,
             state,
+            tokenizer,
         ),
         workers=workers,
         report=report,
@@ -135,7 +138,7 @@ def quantize(
     refuse_if_quantized(original.module, settings.target)
     with showing_progress(progress):
         file, summary, inputs = pipeline.quantize(original, calib, open_statistics(stats, original), request)
-    result = Result(file.content, summary, inputs)
+    result = Result(file.content, summary, inputs, original.bundle)
     if summary.problems:
         raise AccuracyError(" ".join(f"{problem}." for problem in summary.problems), result)
     return result

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from quantizer._api.model import ModelSource, open_model
 from quantizer._calibration.summary import Summary
-from quantizer._data import Column, Columns, DataOptions, Preprocess, State
+from quantizer._data import Column, Columns, DataOptions, Preprocess, State, TokenizerSource
 from quantizer._errors import OptionError
 from quantizer._files import StrPath, write_atomically
 from quantizer._parallel.workers import Workers
@@ -78,6 +78,7 @@ def calibrate(
     label_column: Column | None = None,
     white_level: float | None = None,
     state: State | None = None,
+    tokenizer: TokenizerSource | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -96,7 +97,18 @@ def calibrate(
     refuse_if_quantized(original.module, load_target(target or default_target(original.module.format)))
     saved = open_statistics(stats, original)
     reading = DataOptions(
-        mean, std, samples, resize, bgr, preprocess, sample_rate, columns, label_column, white_level, state
+        mean,
+        std,
+        samples,
+        resize,
+        bgr,
+        preprocess,
+        sample_rate,
+        columns,
+        label_column,
+        white_level,
+        state,
+        tokenizer,
     )
     with showing_progress(progress):
         summary, inputs, warnings = pipeline.calibrate(

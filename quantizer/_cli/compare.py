@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     options.data,
     options.label_offset,
     options.task,
-    options.where,
+    options.where(None, "  [default: cpu, or litert for a language model]"),
     click.option("--layers/--no-layers", default=True, help="Find the layers where the loss arises."),
     options.report,
     worker_options.workers,

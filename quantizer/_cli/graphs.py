@@ -34,17 +34,19 @@ def optimize(model: Path, output: Path | None, splits: bool, as_json: bool) -> N
     """Simplify the graph of MODEL without quantizing it. Compressed weights stay compressed."""
     from quantizer._api.model import open_model
     from quantizer._formats import write_model
+    from quantizer._formats.bundles import as_file
     from quantizer._pipeline.loading import ModelFile
     from quantizer._pipeline.optimize import optimize_model, split_outputs
 
     before = open_model(model)
-    output = output or model.with_name(f"{model.stem}.optimized.{before.module.format}")
+    suffix = before.bundle.suffix if before.bundle else f".{before.module.format}"
+    output = output or model.with_name(f"{model.stem}.optimized{suffix}")
     check_destination(output, [model])
     after = optimize_model(before)
     after, parts = split_outputs(after) if splits else (after, [])
     if (wanted := format_named_by(output)) not in (None, after.module.format):
         after = ModelFile(write_model(after.module, wanted))
-    write_atomically(output, after.content, [model])
+    write_atomically(output, as_file(after.content, before.bundle, output), [model])
 
     old, new = (Counter(node.op for node in each.module.nodes()) for each in (before, after))
     rows = [

@@ -73,11 +73,18 @@ reading = together(
         help="The model's rate, to which recordings are resampled.  [default: from its metadata]",
     ),
     click.option(
-        "--columns", metavar="A,B,...", help="A table's input columns, in order: names, or numbers from 1."
+        "--columns",
+        metavar="A,B,...",
+        help="A table's input columns in order, by name or from 1, or a record's text fields.",
     ),
     click.option("--label-column", metavar="COLUMN", help="The column of a table that holds the labels."),
     click.option(
         "--white-level", type=float, metavar="N", help="The value of white in 16-bit, 32-bit or float images."
+    ),
+    click.option(
+        "--tokenizer",
+        metavar="NAME_OR_FILE",
+        help="For text: a tokenizer.json, or a name on Hugging Face's hub.  [default: a bundle's own]",
     ),
     click.option(
         "--state",
@@ -103,22 +110,22 @@ def take_data_options(settings: dict[str, Any]) -> "DataOptions":
 
 def named_inputs(*paths: Path | None, **settings: Any) -> list[Path]:
     """The files that a command line names, so that an output among them is refused before the work."""
-    from quantizer._data import script_files
+    from quantizer._data import script_files, tokenizer_files
     from quantizer._pipeline.settings import profile_files
 
     return [
         *filter(None, [*paths, settings.get("recipe"), settings.get("eval"), *settings.get("stats", ())]),
         *profile_files(settings.get("target") or settings.get("device")),
         *script_files(settings.get("preprocess")),
+        *tokenizer_files(settings.get("tokenizer")),
     ]
 
 
-where = click.option(
-    "--device",
-    default="cpu",
-    metavar="DEVICE",
-    help="cpu (generated kernels), reference (NumPy), litert (XNNPACK), or a target to simulate.",
-)
+def where(default: str | None = "cpu", remark: str = "") -> Decorator:
+    devices = "cpu (generated kernels), reference (NumPy), litert (XNNPACK), or a target to simulate."
+    return click.option("--device", default=default, metavar="DEVICE", help=devices + remark)
+
+
 label_offset = click.option(
     "--label-offset", type=int, default=0, metavar="N", help="Add this to each label."
 )
@@ -132,7 +139,7 @@ task = click.option(
 report = click.option("--report", type=PATH, metavar="FILE.html", help="Also write a page with every layer.")
 
 device = together(
-    where,
+    where(),
     click.option(
         "--threads", type=click.IntRange(min=1), default=1, metavar="N", help="Threads for one inference."
     ),

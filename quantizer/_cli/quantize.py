@@ -18,7 +18,7 @@ from quantizer._files import check_destination, format_named_by
         "--calib",
         type=options.PATH,
         metavar="DATA",
-        help="Typical inputs: images, recordings, arrays or tables.",
+        help="Typical inputs: images, recordings, text, arrays or tables.",
     ),
     stats_option,
     click.option(
@@ -41,7 +41,10 @@ from quantizer._files import check_destination, format_named_by
         "--min-sqnr", type=float, metavar="DB", help="Raise layers until each output has this SQNR."
     ),
     click.option(
-        "--max-drop", type=float, metavar="POINTS", help="Or until top-1 or mAP50 on --eval falls by no more."
+        "--max-drop",
+        type=float,
+        metavar="POINTS",
+        help="Or until top-1 or mAP50 on --eval falls, or perplexity rises in percent, by no more.",
     ),
     click.option("--max-ram", metavar="BYTES", help="Trade accuracy until it runs in this, such as 64KiB."),
     click.option("--max-flash", metavar="BYTES", help="Or until the file is no larger."),
@@ -75,6 +78,7 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     """Quantize the float TFLite or Circle model MODEL."""
     from quantizer._api.model import Model, open_model
     from quantizer._api.quantization import quantize
+    from quantizer._formats.bundles import bundle_to_write
     from quantizer._pipeline.recipes import Recipe
     from quantizer._pipeline.settings import default_target
     from quantizer._reporting.report import summary
@@ -89,7 +93,9 @@ def command(model: Path, calib: Path | None, output: Path | None, as_json: bool,
     inputs = options.named_inputs(model, calib, **settings)
     recipe = settings["recipe"] = Recipe(settings["recipe"])
     scheme = settings["scheme"] or recipe.scheme or target.defaults.scheme
-    output = output or model.with_name(f"{model.stem}.{scheme}.{target.format}")
+    suffix = loaded.bundle.suffix if loaded.bundle and target.format == "tflite" else f".{target.format}"
+    output = output or model.with_name(f"{model.stem}.{scheme}{suffix}")
+    bundle_to_write(loaded.bundle, output, target.format)
     check_destination(output, inputs)  # Before the work, and not after it.
     written = [path.resolve() for path in (output, settings["report"], settings["save_recipe"]) if path]
     if len(set(written)) < len(written):

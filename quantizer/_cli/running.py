@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 
 @options.action(
     click.option(
-        "--data", type=options.PATH, required=True, metavar="DATA", help="Images, or .npy or .npz files."
+        "--data",
+        type=options.PATH,
+        required=True,
+        metavar="DATA",
+        help="Images, recordings, text, arrays or tables.",
     ),
     click.option(
         "-o", "--output", type=options.PATH, metavar="OUT.npz", help="Save one array for each output."
@@ -42,7 +46,8 @@ def run(
 
     loaded, reading = open_model(model), options.take_data_options(settings)
     runtime = Runtime(Model(loaded), **settings, reset_sequences=True)
-    stream = open_samples(loaded.module, data, reading, entries=[runtime._entry(signature)], runs_model=False)
+    entries = [runtime._entry(signature)]
+    stream = open_samples(loaded.module, data, loaded.reading(reading), entries=entries, runs_model=False)
     if output:
         check_destination(output, options.named_inputs(model, *stream.files, **settings))
     with showing_progress(True):

@@ -27,6 +27,7 @@ class Kind(Enum):
 
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".filelist", "")
+TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson")
 _FORMS = "images, recordings, .npy, .npz, .h5, .bin, .csv or .tsv files"
 # A folder gives the first of these that it has: a table beside images describes them.
 _PRECEDENCE = ((Kind.IMAGE, Kind.NUMPY), (Kind.HDF5,), (Kind.AUDIO,), (Kind.RAW,), (Kind.TABLE,))
@@ -76,6 +77,18 @@ def find_files(source: Path, limit: int | None, raw_sizes: Container[int | None]
             "keep each kind of data in a folder of its own, or give a list of the files"
         )
     return Listing(sorted(_from_each_folder(files)[:limit]), files, len(everything) - len(files))
+
+
+def text_files(source: Path) -> tuple[list[Path], int]:
+    """With the number of other files. A folder that has arrays is not one of text."""
+    if not source.is_dir():
+        return [source] * (source.suffix.lower() in (*TEXT_SUFFIXES, ".json") and source.exists()), 0
+    everything = _walk(source, seen=set())
+    files = [path for path in everything if not _is_litter(path)]
+    if any(kind_of(path) in (Kind.NUMPY, Kind.HDF5) for path in files):
+        return [], 0
+    texts = _from_each_folder([path for path in files if path.suffix.lower() in TEXT_SUFFIXES])
+    return texts, len(everything) - len(texts)
 
 
 def _walk(folder: Path, seen: set[Path]) -> list[Path]:

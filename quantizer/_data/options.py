@@ -1,5 +1,6 @@
 """How the user wants data to be read. Every function that reads data takes these as keywords."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -15,6 +16,7 @@ Preprocess = Callable[[Any], Any] | str  # A function, or "file.py:function".
 Column = str | int  # A name in the header, or a number counted from 1.
 Columns = Sequence[Column] | str  # A string holds them with commas between.
 State = Mapping[str, str] | Sequence[str] | str  # From outputs to inputs, "OUTPUT=INPUT", or "none".
+TokenizerSource = str | os.PathLike[str] | Any  # Or an object of the library tokenizers or transformers.
 
 _SAMPLE_RATES = range(100, 1_000_001)
 RESIZE_METHODS = ("stretch", "crop", "letterbox", "none")
@@ -33,6 +35,7 @@ class DataOptions:
     label_column: Column | None = None
     white_level: float | None = None  # Of images with more than 8 bits.
     state: State | None = None
+    tokenizer: TokenizerSource | None = None
 
     @property
     def state_names(self) -> list[tuple[str, str]] | None:
@@ -73,6 +76,14 @@ class DataOptions:
                 "leave out --sample-rate, and recordings at any rate are resampled"
             )
         return replace(self, sample_rate=self.sample_rate or rate)
+
+
+def tokenizer_files(tokenizer: TokenizerSource | None) -> list[Path]:
+    """The one that it is read from, if it names a file or a folder."""
+    if not isinstance(tokenizer, str | os.PathLike):
+        return []
+    paths = (Path(tokenizer, name) for name in ("", "tokenizer.json", "tokenizer.model"))
+    return list(filter(os.path.isfile, paths))[:1]
 
 
 def script_files(preprocess: Preprocess | None) -> list[Path]:

@@ -27,7 +27,7 @@ from quantizer._notices import Notice
 from quantizer._numerics import Array
 from quantizer._text import counted
 
-_TOPICS = ("columns: ", "recordings: ", "images: ", "state: ")
+_TOPICS = ("columns: ", "recordings: ", "images: ", "state: ", "text: ")
 
 
 def is_remark(line: str) -> bool:

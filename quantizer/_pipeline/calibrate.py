@@ -38,7 +38,12 @@ def calibrate(
         None
         if calib is None
         else open_samples(
-            original, calib, reading, skip_nonfinite=True, earlier=earlier, pairs=earlier_pairs(saved)
+            original,
+            calib,
+            model.reading(reading),
+            skip_nonfinite=True,
+            earlier=earlier,
+            pairs=earlier_pairs(saved),
         )
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantizer._data import DataOptions, Sample
+from quantizer._data.text_inputs import text_inputs
 from quantizer._evaluation import Runner, SampleKeeper
 from quantizer._evaluation.accuracy import AccuracyTally
 from quantizer._evaluation.advice import advise
@@ -47,7 +48,7 @@ def compare(
     stream = open_samples(
         job.reference.module,
         data,
-        reading,
+        job.reference.reading(reading),
         skip_nonfinite=True,
         with_labels=True,
         earlier=recorded_in(*modules),
@@ -68,6 +69,13 @@ def compare(
     if report:
         write_atomically(report, result.to_html().encode())
     return result
+
+
+def default_device(reference: ModelFile) -> str:
+    """XNNPACK rounds the activations of a weight-only file in its own way, which moves a perplexity."""
+    inputs = filter(None, map(text_inputs, entry_points(reference.module)))
+    is_language = any(each.logits is not None for each in inputs)
+    return "litert" if is_language and reference.module.format == "tflite" else "cpu"
 
 
 def _split_states(job: "ComparisonJob", pairs: StatePairs) -> Iterator[Notice]:

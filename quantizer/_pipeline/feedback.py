@@ -95,6 +95,10 @@ class Feedback:
         self._advance(sequence, sample, place)
         return sample
 
+    def restart(self) -> None:
+        """The next sample begins a sequence."""
+        self._sequences.clear()
+
     def _follows(self, sequence: _Sequence, entry: EntryPoint, place: tuple[int, int]) -> bool:
         # A decode goes on from a prefill, and the next prefill starts anew.
         if entry.key != sequence.last_key:

@@ -56,13 +56,14 @@ class Inputs:
     calib: SampleStream | None
     eval: SampleStream | None
     files: list[Path]  # No output may replace them.
+    other_models: list[str]  # In the model's bundle.
 
 
 def open_inputs(
     original: ModelFile, module: Model, calib: Any, saved: Sequence[Saved], request: Request
 ) -> Inputs:
     """Refuses at once what would otherwise fail after the work."""
-    reading, aim = request.reading, request.aim
+    reading, aim = original.reading(request.reading), request.aim
     # For the prepared model, since the target may have fixed an open batch, and then batches must be cut up.
     opened = partial(open_samples, module.copy(), skip_nonfinite=True, pairs=earlier_pairs(saved))
     stream = None if calib is None else opened(calib, reading, earlier=earlier_conventions(saved))
@@ -77,7 +78,7 @@ def open_inputs(
         check_destination(path, files)
     if (request.report or aim.is_set) and stream is None and not any(each.samples for each in saved):
         raise DataError(f"{'--report' if request.report else 'a goal'} needs samples: give some with --calib")
-    return Inputs(stream, labelled, files)
+    return Inputs(stream, labelled, files, original.bundle.other_models if original.bundle else [])
 
 
 def ranges_without_data(module: Model, settings: Settings) -> dict[Tensor, Observed]:

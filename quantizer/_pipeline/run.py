@@ -87,7 +87,8 @@ def sample_inputs(
 ) -> list[Array]:
     """The first sample, or else random values in the stored shapes."""
     if data:
-        return next(iter(open_samples(model.module, data, reading, entries=[entry], runs_model=False))).arrays
+        stream = open_samples(model.module, data, model.reading(reading), entries=[entry], runs_model=False)
+        return next(iter(stream)).arrays
     for port in entry.inputs:
         if -1 in port.tensor.dimensions[1:]:
             shape = list(port.tensor.dimensions)

@@ -7,6 +7,9 @@ from typing import Any
 
 from quantizer._data import DataOptions, Normalizer, SampleStream
 from quantizer._data.conventions import Convention
+from quantizer._data.text.stream import TextStream
+from quantizer._data.text.texts import refuse_text, texts_in
+from quantizer._data.text_inputs import text_inputs
 from quantizer._formats import input_normalizations, input_sample_rate
 from quantizer._formats.archive import class_names
 from quantizer._graph import EntryPoint, Model, entry_points
@@ -49,17 +52,13 @@ def open_samples(
     batch_test = partial(keeps_rows_apart, model)
     pairing = Pairing(model, options.state_names, pairs)
     state = Feedback(model, entries, pairing, runs_model=runs_model)
-    return SampleStream(
-        source,
-        entries,
-        normalizer,
-        options,
-        batch_test,
-        Views(entries, pairing),
-        state,
-        skip_nonfinite=skip_nonfinite,
-        class_names=classes,
-    )
+    parts = entries, normalizer, options, batch_test, Views(entries, pairing), state
+    texts, source = (None, source) if options.tokenizer is None else texts_in(source)
+    if texts:
+        return TextStream(texts, *parts, skip_nonfinite=skip_nonfinite, class_names=classes)
+    if any(map(text_inputs, entries)) and options.preprocess is None:
+        refuse_text(source)
+    return SampleStream(source, *parts, skip_nonfinite=skip_nonfinite, class_names=classes)
 
 
 def _is_usable(mean: Sequence[float], std: Sequence[float]) -> bool:

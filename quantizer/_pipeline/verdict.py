@@ -1,11 +1,13 @@
 """What is said of the finished file: its figures, and why it cannot be trusted, if it cannot."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from quantizer._data import Sample
 from quantizer._data.suspicion import samples_in
 from quantizer._errors import ModelError
+from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import Judgement, judge
 from quantizer._evaluation.made_up import made_up_samples
 from quantizer._notices import Notice
@@ -65,17 +67,24 @@ def verdict_without_data(tuning: Tuning, check: Check, original: ModelFile) -> V
         return Verdict(warnings=[_UNCHECKED])
     samples = made_up_samples(original.module)
     probing = replace(check, parts=split(samples, has_state=True))
-    try:
-        reference = check.open_reference()
-        for sample in samples:
-            reference.run(sample)
-    except ModelError:  # The model needs inputs that fit each other, such as a shape and its data.
+    if not _can_run(check.open_reference, samples):
         return Verdict(warnings=[_UNCHECKED])
     found = map(as_background, probing(tuning.file.runner()))
     if losses := ruins(each for each in found if each.losses[0].is_ruin):
         causes = [Cause("4 bits are too few for these weights", "--scheme w8")]
         return Verdict(problems=[f"on made-up inputs, {explained(losses, causes)}"])
     return Verdict(warnings=[_UNCHECKED])
+
+
+def _can_run(open_reference: Callable[[], Runner], samples: list[Sample]) -> bool:
+    """A function of its own, so that this copy of the float model is gone before the next is opened."""
+    try:
+        reference = open_reference()
+        for sample in samples:
+            reference.run(sample)
+    except ModelError:  # The model needs inputs that fit each other, such as a shape and its data.
+        return False
+    return True
 
 
 def _rows(sample: Sample) -> int:

@@ -22,6 +22,8 @@ def warnings_on(request: Request, inputs: Inputs, file: Built) -> Iterator[str]:
         yield Notice(
             "unused-option", "--ranges has no effect, since this scheme leaves the activations in float"
         )
+    if others := ", ".join(inputs.other_models):
+        yield Notice("bundle-models-left", f"the bundle's other models were left as they are: {others}")
     yield from file.plan.warnings
     if (target := request.settings.target).is_accelerator:
         from quantizer._pipeline.simulate import fallbacks_of  # Only these targets need the simulator.

@@ -46,7 +46,6 @@ def format_of(content: Content) -> str:
 
 def _what_else(start: bytes) -> str:
     known = {
-        b"PK\x03\x04": "it is a ZIP archive, such as a .keras, .task or PyTorch file",
         b"\x89HDF": "it is an HDF5 file, such as a Keras .h5 model",
         b"\x1f\x8b": "it is compressed with gzip, so unpack it first",
         b"version ": "it looks like a Git LFS pointer, so fetch the file with `git lfs pull`",
