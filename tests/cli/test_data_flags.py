@@ -6,6 +6,7 @@ from PIL import Image
 
 from tests.cli.test_destinations import status_of
 from tests.data.test_audio import recorded
+from tests.support.language import in_words, language_model, text, tokenizer_json
 from tests.support.net import Net
 
 VALUES = np.random.default_rng(0).random((12, 3))
@@ -48,3 +49,16 @@ def test_a_refusal_names_the_flag_that_settles_it(flags, action, tmp_path, monke
     assert flags.split()[0] in capfd.readouterr().err
     assert status_of(f"{action} data {flags}") == 0
     assert (remark in " ".join(capfd.readouterr().out.split())) == ACTIONS[action]
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+def test_every_action_reads_text(action, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.tflite").write_bytes(language_model())
+    (tmp_path / "book.txt").write_text(in_words(text(12)))
+    (tmp_path / "tokenizer.json").write_text(tokenizer_json())
+
+    assert status_of(f"{action} book.txt") == 1
+    assert "--tokenizer" in capfd.readouterr().err
+    assert status_of(f"{action} book.txt --tokenizer tokenizer.json") == 0
+    assert ("windows of 12 tokens" in capfd.readouterr().out) == ACTIONS[action]
