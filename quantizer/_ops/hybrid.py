@@ -32,6 +32,12 @@ def weight_params(weights: Tensor) -> QParams:
     return params
 
 
+def has_asymmetric_inputs(node: Node) -> bool:
+    if node.op in ("FULLY_CONNECTED", "BATCH_MATMUL"):
+        return bool(node.options.get("asymmetric_quantize_inputs"))
+    return node.input(1).params.is_per_axis or node.op == "TRANSPOSE_CONV"
+
+
 def hybrid_sums(node: Node, sums_of: Callable[..., Array], channel_axis: int) -> Callable[..., Array]:
     """From the values, the weights' codes and any further operands of `sums_of`, to float32 sums."""
     weights = node.input(1)
@@ -40,11 +46,7 @@ def hybrid_sums(node: Node, sums_of: Callable[..., Array], channel_axis: int) ->
         raise UnsupportedError("its weight scales are not along the output channels")
     if node.options.get("adj_x") or (node.op == "DEPTHWISE_CONV_2D" and not params.is_per_axis):
         raise UnsupportedError("no hybrid kernel for this form")
-    if is_matrix:
-        is_asymmetric = bool(node.options.get("asymmetric_quantize_inputs"))
-    else:
-        is_asymmetric = params.is_per_axis or node.op == "TRANSPOSE_CONV"
-    encode = _asymmetric if is_asymmetric else _symmetric
+    encode = _asymmetric if has_asymmetric_inputs(node) else _symmetric
     scales = np.float32(1) if params.block else np.array(params.scales, np.float32)
 
     def compute(values: Array, codes: Array, *others: Array) -> Array:

@@ -66,8 +66,8 @@ def trace_plan(
     executor.runner(entry)(inputs)
     reasons = {placement.node: placement.reason for placement in executor.placements}
 
-    plan = ExecutionPlan(generated.processor.path)
-    peak = cache(lambda dtype: threads * measure_peak(dtype, generated.processor))
+    plan = ExecutionPlan(generated.isa.path)
+    peak = cache(lambda dtype: threads * measure_peak(dtype, generated.isa))
     for backend, region, step, values in calls.values():
         if backend is generated and (program := generated.program(region, [value.shape for value in values])):
             plan.arena_bytes += program.schedule.arena.size

@@ -1,6 +1,6 @@
 """Single operators with seeded random shapes and parameters, for tests of exactness.
 
-Each builder takes a Net and a `dtype`: "int8" (the default), "int16" or "float32".
+Each builder takes a Net and a `dtype`: "int8" (the default), "uint8", "int16" or "float32".
 Scales are passed around as those of int8. An int16 tensor covers the same range in finer steps.
 """
 
@@ -13,13 +13,15 @@ from tests.support.net import SAME, VALID
 
 # Below, at and above the widths of a vector and of a tile.
 SIZES = (1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 24, 33)
-FINENESS = {"int8": 1, "int16": 256, "float32": 1}
-UNIT_INTERVAL = {"int8": (2**-8, -128), "int16": (2**-15, 0), "float32": None}
+FINENESS = {"int8": 1, "uint8": 1, "int16": 256, "float32": 1}
+UNIT_INTERVAL = {"int8": (2**-8, -128), "uint8": (2**-8, 0), "int16": (2**-15, 0), "float32": None}
 SIGNED_UNIT_INTERVAL = {"int8": (2**-7, 0), "int16": (2**-15, 0), "float32": None}
 _BIAS_CODES = {"int32": 2, "int64": 4}
 
 
 def encoding(dtype, scale, zero_point=0):
+    if dtype == "uint8":
+        return scale, zero_point + 128
     return {"int8": (scale, zero_point), "int16": (scale / FINENESS["int16"], 0), "float32": None}[dtype]
 
 
@@ -50,10 +52,15 @@ def source(net, *shape, scale=None, dtype="int8"):
     return net.input(*map(int, shape), dtype=dtype, q=encoding(dtype, *q)), q[0]
 
 
-def _weighted(net, code, x, input_scale, shape, axis, before=(), bias="usual", computed=False, **options):
-    """`bias` is a type, None, or "usual". With `computed`, the weights and the bias are inputs."""
+def _weighted(
+    net, code, x, input_scale, shape, axis, before=(), bias="usual", computed=False, hybrid=None, **options
+):
+    """`bias` is a type, None, or "usual". With `computed`, the weights and the bias are inputs.
+
+    `hybrid` is the type of a float layer's weights.
+    """
     rng, channels, dtype = net.rng, shape[axis], x.dtype
-    scales = 10 ** rng.uniform(-3, -2, channels if rng.random() < 0.8 else 1)
+    scales = 10 ** rng.uniform(-3, -2, channels if rng.random() < 0.8 and dtype != "uint8" else 1)
     scales = 2.0 ** np.round(np.log2(scales)) if rng.random() < 0.25 else scales
     is_narrow = rng.random() < 0.2  # Small sums, with factors near and above 1.
     weights = rng.integers(-1, 2, shape) if is_narrow else rng.integers(-127, 128, shape)
@@ -73,7 +80,14 @@ def _weighted(net, code, x, input_scale, shape, axis, before=(), bias="usual", c
     bias = ("int64" if dtype == "int16" else "int32") if bias == "usual" else bias
     if dtype == "int16" and bias and code != "DEPTHWISE_CONV_2D":
         options["quantizedBiasType"] = _BIAS_CODES[bias]
-    weights = operand(weights, "int8", (scales, 0, axis))
+    if hybrid:
+        if shape[-1] != x.shape[-1] or code == "DEPTHWISE_CONV_2D":  # LiteRT needs a scale for each channel.
+            scales = np.resize(scales, channels)
+        weights = net.const(weights >> 4 if hybrid == "int4" else weights, hybrid, q=(scales, 0, axis))
+    elif dtype == "uint8":
+        weights = operand(weights + 128, dtype, (scales, 128 if is_narrow else rng.integers(256), axis))
+    else:
+        weights = operand(weights, "int8", (scales, 0, axis))
     operands = [*before, weights, x] if before else [x, weights]
     if bias:
         operands.append(operand(offsets, bias, (input_scale / FINENESS[dtype] * scales,)))

@@ -7,8 +7,8 @@ import numpy as np
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType, QParams, Shape
+from quantizer._runtime.codegen.isa import Isa, host_isa
 from quantizer._runtime.codegen.launcher import Team
-from quantizer._runtime.codegen.processors import Processor, host_processor
 from quantizer._runtime.codegen.program import Program
 from quantizer._runtime.partition import Region, Step, StepByShape
 from quantizer._runtime.reference import numpy_kernel, run_in_turn
@@ -22,8 +22,8 @@ class GeneratedBackend:
     name = "generated"
     returns_copies = True
 
-    def __init__(self, threads: int = 1, processor: Processor | None = None, *, fuse: bool = True) -> None:
-        self.processor = processor or trusted(host_processor())
+    def __init__(self, threads: int = 1, isa: Isa | None = None, *, fuse: bool = True) -> None:
+        self.isa = isa or trusted(host_isa())
         self._team, self._fuse = Team(threads), fuse
 
     def refusal(self, node: Node) -> str | None:
@@ -34,7 +34,7 @@ class GeneratedBackend:
         shapes = infer_shapes(region, input_shapes)
         if any(0 in shape for node in region.nodes for shape in _data_shapes(node, shapes)):
             return None
-        return Program(schedule(region, shapes, fuse=self._fuse), self.processor, self._team)
+        return Program(schedule(region, shapes, fuse=self._fuse), self.isa, self._team)
 
     def compile(self, region: Region) -> Step:
         @lru_cache(_SHAPES_KEPT)
@@ -52,10 +52,10 @@ def _data_shapes(node: Node, shapes: dict[Tensor, Shape]) -> list[Shape]:
 
 
 @cache
-def trusted(processor: Processor) -> Processor:
-    """The dot-product paths have not run on real hardware in our tests, so they first prove themselves."""
-    if processor.path not in ("vnni", "arm-dot"):
-        return processor
+def trusted(isa: Isa) -> Isa:
+    """Arm's dot products have not run on real hardware in our tests, so they first prove themselves."""
+    if not isa.has("dotprod"):
+        return isa
     generator = np.random.default_rng(0)
     codes = generator.integers(-128, 128, (1, 5, 5, 19), np.int8)
     source = Tensor("source", DType.INT8, codes.shape, qparams=QParams.of(DType.INT8, 1, -7))
@@ -68,8 +68,8 @@ def trusted(processor: Processor) -> Processor:
         [target],
     )
     try:
-        (actual,) = GeneratedBackend(processor=processor).compile(region)([codes])
+        (actual,) = GeneratedBackend(isa=isa).compile(region)([codes])
     except RuntimeError:  # This LLVM does not know the instruction in the form that we use.
-        return processor.without_dot_products()
+        return isa.without_dot_products()
     (expected,) = run_in_turn(region, numpy_kernel)([codes])
-    return processor if np.array_equal(actual, expected) else processor.without_dot_products()
+    return isa if np.array_equal(actual, expected) else isa.without_dot_products()

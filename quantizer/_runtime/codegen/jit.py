@@ -8,7 +8,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from quantizer._runtime.codegen.cache import cached
-from quantizer._runtime.codegen.processors import Processor
+from quantizer._runtime.codegen.isa import Isa
 
 _SETTINGS = "1"  # Part of the key of the cache. Raise it when `compile_object` changes.
 
@@ -20,10 +20,10 @@ def _initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
-def target_machine(processor: Processor) -> Any:
+def target_machine(isa: Isa) -> Any:
     _initialize()
-    target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
+    target = llvm.Target.from_triple(isa.triple)
+    return target.create_target_machine(isa.name, isa.features, opt=2, jit=True)
 
 
 def compile_object(source: str, machine: Any) -> bytes:
@@ -39,11 +39,11 @@ def compile_object(source: str, machine: Any) -> bytes:
 class Library:
     """Functions by name. Their code lives as long as this object."""
 
-    def __init__(self, sources: Mapping[str, str], processor: Processor) -> None:
-        machine = target_machine(processor)
+    def __init__(self, sources: Mapping[str, str], isa: Isa) -> None:
+        machine = target_machine(isa)
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         for source in sources.values():
-            key = f"{_SETTINGS} {llvmlite.__version__} {processor} {source}"
+            key = f"{_SETTINGS} {llvmlite.__version__} {isa} {source}"
             content = cached(key, partial(compile_object, source, machine))
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
         self._engine.finalize_object()

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from quantizer._numerics import Array
+from quantizer._runtime.codegen.isa import host_isa
 from quantizer._runtime.codegen.jit import Library
-from quantizer._runtime.codegen.processors import host_processor
 from quantizer._runtime.schedule.arena import aligned_zeros
 
 _IDLE_SPINS = 20_000  # About half a millisecond, which bridges the gap between inferences in a loop.
@@ -150,13 +150,11 @@ done:
 
 @cache
 def _functions() -> tuple[Any, Any, Library]:
-    processor = host_processor()
+    isa = host_isa()
     pause = 'call void asm sideeffect "{}", ""()'.format(
-        "pause" if processor.is_x86 else "yield" if processor.is_arm else ""
+        "pause" if isa.is_x86 else "yield" if isa.is_arm else ""
     )
-    library = Library(
-        {"run": _SOURCE.replace("PAUSE", pause).replace("IDLE_SPINS", str(_IDLE_SPINS))}, processor
-    )
+    library = Library({"run": _SOURCE.replace("PAUSE", pause).replace("IDLE_SPINS", str(_IDLE_SPINS))}, isa)
     # ctypes releases the GIL for the length of each call.
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("run"))
     help_out = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("help"))

@@ -10,17 +10,17 @@ from quantizer._errors import ModelError
 from quantizer._graph import Tensor
 from quantizer._numerics import Array
 from quantizer._runtime.codegen.ir import Kernel
+from quantizer._runtime.codegen.isa import Isa
 from quantizer._runtime.codegen.jit import Library
 from quantizer._runtime.codegen.kernels import kernels_for
 from quantizer._runtime.codegen.launcher import Team
-from quantizer._runtime.codegen.processors import Processor
 from quantizer._runtime.partition import Step
 from quantizer._runtime.schedule import Group, Schedule
 from quantizer._runtime.schedule.arena import aligned_zeros
 
 
 class Program:
-    def __init__(self, schedule: Schedule, processor: Processor, team: Team) -> None:
+    def __init__(self, schedule: Schedule, isa: Isa, team: Team) -> None:
         self.schedule, self._team = schedule, team
         self._arena = aligned_zeros(schedule.arena.size)
         self._memory: list[Array] = []  # What the steps point to.
@@ -29,11 +29,11 @@ class Program:
 
         steps, sources, scratch_bytes = [], {}, 0
         for group in schedule.groups:
-            for kernel in kernels_for(group, schedule, processor, team.threads):
+            for kernel in kernels_for(group, schedule, isa, team.threads):
                 steps.append((kernel.name, self._bind(group, kernel), kernel.tasks))
                 sources[kernel.name] = kernel.source
                 scratch_bytes = max(scratch_bytes, kernel.scratch_bytes)
-        self._library = Library(sources, processor)
+        self._library = Library(sources, isa)
         self._steps = np.array(
             [
                 (self._library.address(name), table, tasks, tasks > 1 < team.threads)

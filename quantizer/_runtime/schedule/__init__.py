@@ -8,7 +8,7 @@ from quantizer._runtime.partition import Region
 from quantizer._runtime.schedule.arena import Arena, plan_arena
 from quantizer._runtime.schedule.fusion import fuse_nodes
 from quantizer._runtime.schedule.group import Group
-from quantizer._runtime.schedule.lowering import lower
+from quantizer._runtime.schedule.lowering import lower_all
 from quantizer._runtime.schedule.shapes import infer_shapes
 from quantizer._runtime.schedule.support import refusal
 
@@ -24,6 +24,5 @@ class Schedule:
 
 
 def schedule(region: Region, shapes: dict[Tensor, Shape], *, fuse: bool = True) -> Schedule:
-    nodes = [lowered for node in region.nodes for lowered in lower(node, shapes)]
-    groups = fuse_nodes(nodes, shapes, region.outputs, enabled=fuse)
+    groups = fuse_nodes(lower_all(region.nodes, shapes), shapes, region.outputs, enabled=fuse)
     return Schedule(region, shapes, groups, plan_arena(region, groups, shapes))

@@ -2,18 +2,39 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array, DType, QParams, Shape
+from quantizer._ops.hybrid import has_asymmetric_inputs, is_hybrid
 from quantizer._ops.weighted import conv_window, matmul_factor
 from quantizer._ops.window import VALID_PADDING
 from quantizer._runtime.constants import is_static, static_value
 from quantizer._runtime.reference import blamed_on
+from quantizer._runtime.schedule.support import Kind, kind_of
 
 _INTERPOLATED_TYPES = {DType.INT8: DType.INT32, DType.INT16: DType.INT64, DType.FLOAT32: DType.FLOAT32}
+
+
+def lower_all(nodes: list[Node], shapes: dict[Tensor, Shape]) -> list[Node]:
+    """With the input of each hybrid layer encoded. Layers that read the same rows share that."""
+    lowered, encoders = [], dict[tuple[Tensor, int, bool], Node]()
+    for node in (each for original in nodes for each in lower(original, shapes)):
+        if kind_of(node) is not Kind.LAYER or not is_hybrid(node, 0):
+            lowered.append(node)
+            continue
+        source, lowering = node.input(0), _Lowering(origin_of(node), shapes)
+        is_matrix = node.op == "FULLY_CONNECTED"
+        rows = math.prod(shapes[source]) // node.input(1).shape[1] if is_matrix else shapes[source][0]
+        key = source, rows, has_asymmetric_inputs(origin_of(node))
+        if key not in encoders:
+            encoders[key] = lowering.encoder(*key)
+            lowered.append(encoders[key])
+        lowered.append(lowering.encoded(node, encoders[key]))
+    return lowered
 
 
 def lower(node: Node, shapes: dict[Tensor, Shape]) -> list[Node]:
@@ -25,7 +46,7 @@ def lower(node: Node, shapes: dict[Tensor, Shape]) -> list[Node]:
             return _Lowering(node, shapes).depth_multiplier()
         if node.op == "BATCH_MATMUL" and _is_layer(node, shapes):
             return _Lowering(node, shapes).constant_matmul()
-        if node.op == "RESIZE_BILINEAR":
+        if node.op == "RESIZE_BILINEAR" and node.output.dtype in _INTERPOLATED_TYPES:
             return _Lowering(node, shapes).resize()
     return [node]
 
@@ -68,6 +89,16 @@ class _Lowering:
         self._shapes[new] = new.shape
         return new
 
+    def encoder(self, source: Tensor, rows: int, is_asymmetric: bool) -> Node:
+        codes = self._like(source, self._shapes[source], dtype=DType.INT8, qparams=QParams.of(DType.INT8, 1))
+        outputs, options = (codes, self._like(source, (rows, 2))), {"is_asymmetric": is_asymmetric}
+        return Node("ENCODE", (source,), outputs, options, extras={"origin": self._origin})
+
+    def encoded(self, layer: Node, encoder: Node) -> Node:
+        codes, encodings = encoder.outputs
+        operands = codes, layer.input(1), layer.optional_input(2), encodings
+        return self._node(layer.op, operands, layer.output, **layer.options, is_encoded=True)
+
     def depth_multiplier(self) -> list[Node]:
         """DEPTHWISE_CONV_2D(multiplier m)    =>    repeat each channel m times -> DEPTHWISE_CONV_2D"""
         node, shape = self._origin, self._shapes[self._origin.input(0)]
@@ -91,10 +122,19 @@ class _Lowering:
             self._like(tensor, (1, 1, math.prod(shape[:-1]), size))
             for tensor, size in ((source, depth), (node.output, channels))
         )
-        filters = self._constant(matrix.reshape(channels, 1, 1, depth), weights.dtype, weights.qparams)
+        params = weights.qparams and replace(weights.qparams, axis=0)
+        if is_hybrid(node, 0):  # Each row has an encoding of its own.
+            layer = self._node(
+                "FULLY_CONNECTED", (rows, self._constant(matrix, weights.dtype, params)), product
+            )
+        else:
+            filters = self._constant(matrix.reshape(channels, 1, 1, depth), weights.dtype, params)
+            layer = self._node(
+                "CONV_2D", (rows, filters), product, padding=VALID_PADDING, stride_h=1, stride_w=1
+            )
         return [
             self._node("RESHAPE", (source,), rows, new_shape=rows.shape),
-            self._node("CONV_2D", (rows, filters), product, padding=VALID_PADDING, stride_h=1, stride_w=1),
+            layer,
             self._node("RESHAPE", (product,), node.output, new_shape=shape),
         ]
 
@@ -126,15 +166,16 @@ class _Lowering:
 
         widths = [(0, 0), (ty - 1, steps[0] - size[0]), (tx - 1, steps[1] - size[1]), (0, 0)]
         padded = self._like(source, (batch, steps[0] + ty - 1, steps[1] + tx - 1, depth))
-        taps = np.pad(
-            static_value(weights),
-            [(0, 0), (0, ty * sy - sweeps[0].taps), (0, tx * sx - sweeps[1].taps), (0, 0)],
-        )
-        by_phase = taps.reshape(channels, ty, sy, tx, sx, depth)[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
         params = weights.qparams if weights.is_quantized else None
-        params = params and QParams.of(
-            params.dtype, np.tile(np.broadcast_to(params.scales, channels), sy * sx)
-        )
+        taps = np.zeros((channels, ty * sy, tx * sx, depth), weights.dtype.numpy)
+        taps[...] = np.reshape(params.zero_points if params else 0, (-1, 1, 1, 1))
+        taps[:, : sweeps[0].taps, : sweeps[1].taps] = static_value(weights)
+        by_phase = taps.reshape(channels, ty, sy, tx, sx, depth)[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3, 5)
+        if params:
+            scales, zero_points = (
+                np.resize(v, sy * sx * channels) for v in (params.scales, params.zero_points)
+            )
+            params = QParams.of(params.dtype, scales, zero_points)
         bias = node.optional_input(3)
         operands = (
             padded,

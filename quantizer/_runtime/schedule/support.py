@@ -3,14 +3,16 @@
 import math
 from enum import Enum, auto
 
-from quantizer._graph import Node
+from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType
 from quantizer._ops import Trait, UnsupportedError, definition_of, has_trait, operators_with
 from quantizer._ops.conversions import CODE_TYPES
+from quantizer._ops.hybrid import is_hybrid
 from quantizer._ops.integer import fused_activation
 from quantizer._ops.softmax import has_fine_result
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.reference import blamed_on, numpy_kernel
+from quantizer._runtime.schedule.hybrid import block_size
 
 
 class Kind(Enum):
@@ -23,6 +25,7 @@ class Kind(Enum):
     RESIZE = auto()
     RESHAPE = auto()
     MOVEMENT = auto()
+    ENCODING = auto()
     LOOKUP = auto()  # Rows of a table, by indices that are only known at run time.
 
 
@@ -46,11 +49,13 @@ KINDS = {
     "SOFTMAX": Kind.SOFTMAX,
     "BATCH_MATMUL": Kind.MATMUL,
     "RESIZE_BILINEAR": Kind.RESIZE,
-    # These two only come from lowering.
+    # These only come from lowering.
     "INTERPOLATE": Kind.RESIZE,
+    "ENCODE": Kind.ENCODING,
     "MOVE": Kind.MOVEMENT,
 }
 _INDEX_POSITIONS = {"GATHER": 1, "EMBEDDING_LOOKUP": 0}
+_CODES = {DType.INT8, DType.UINT8, DType.INT16}
 _CASTABLE = (DType.FLOAT32, DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32)
 
 
@@ -88,6 +93,15 @@ def _check(node: Node, kind: Kind) -> None:
     others = [tensor for at, tensor in enumerate(node.inputs) if tensor and at not in positions]
     types = {tensor.dtype for tensor in (*map(node.input, positions), *node.outputs)}
     no_kernel = f"no generated kernel for {' with '.join(sorted(map(str, types)))}"
+    if node.op == "EMBEDDING_LOOKUP" and len(types) > 1 and node.input(1).is_constant:
+        _require(kind is Kind.LOOKUP, "its indices are constant")
+        _check_blocks(node.input(1))
+        types = {node.output.dtype}  # The NumPy kernel has checked the table.
+    elif kind is Kind.MATMUL and is_hybrid(node, 0):
+        weights = node.input(1)
+        is_matrix = math.prod(weights.shape[:-2]) == 1 and not weights.scale_tensors
+        _require(weights.is_constant and is_matrix, "its weights are not one constant matrix")
+        types = {node.output.dtype}
     _require(all(dtype.bits >= 8 and dtype.numpy.kind in "biuf" for dtype in types), no_kernel)
     _require(fused_activation(node) is not None, "its fused activation is not a clamp")
     if kind is Kind.ELEMENTWISE:
@@ -105,22 +119,26 @@ def _check(node: Node, kind: Kind) -> None:
     if kind in (Kind.MOVEMENT, Kind.RESHAPE):
         return
     is_float = types == {DType.FLOAT32}
-    _require(is_float or (types <= {DType.INT8, DType.INT16} and node.output.is_quantized), no_kernel)
+    _require(is_float or (types <= _CODES and node.output.is_quantized), no_kernel)
     if roles := definition_of(node).weights:
         weights, bias = node.input(roles.position), node.optional_input(roles.bias_position)
         rank = 2 if node.op == "FULLY_CONNECTED" else 4
         _require(len(weights.shape) == rank and 0 not in weights.shape, "its weights have an unusual layout")
         if is_float:
-            _require(
-                all(t.dtype is DType.FLOAT32 for t in (weights, bias) if t), "its weights are not float32"
-            )
+            _check_blocks(weights)
+            is_stored = weights.is_constant and is_hybrid(node, positions[0])
+            floats = [bias] if is_stored else [weights, bias]
+            _require(all(t.dtype is DType.FLOAT32 for t in floats if t), "its weights are not float32")
             _require(
                 not bias or math.prod(bias.shape) == weights.shape[roles.channel_axis],
                 "its bias does not fit",
             )
         else:  # The NumPy kernel has checked the rest.
-            _require(weights.dtype is DType.INT8, "its weights are not symmetric int8")
             _require(all(t.is_constant for t in (weights, bias) if t), "its weights or bias are not constant")
+
+
+def _check_blocks(weights: Tensor) -> None:
+    _require(weights.shape[-1] % (block_size(weights) or 1) == 0, "its blocks do not divide its rows")
 
 
 def _has_elementwise_kernel(node: Node, types: set[DType]) -> bool:
@@ -142,5 +160,5 @@ def _has_elementwise_kernel(node: Node, types: set[DType]) -> bool:
         return source.dtype is node.input(1).dtype is DType.FLOAT32 and target.dtype is DType.BOOL
     if types == {DType.FLOAT32}:
         return node.op in ON_FLOATS
-    is_codes = types in ({DType.INT8}, {DType.INT16}) and target.is_quantized
+    is_codes = len(types) == 1 and types <= _CODES and target.is_quantized
     return is_codes and node.op in _ON_CODES | _ON_ANY_TYPE

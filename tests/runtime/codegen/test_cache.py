@@ -5,7 +5,7 @@ import pytest
 
 import quantizer
 from quantizer._runtime.codegen import backend, jit
-from quantizer._runtime.codegen.processors import Processor, host_processor
+from quantizer._runtime.codegen.isa import Isa, host_isa
 from tests.support.judges import LiteRT
 from tests.support.net import Net
 
@@ -33,7 +33,7 @@ def compiled(tmp_path, monkeypatch):
 
 def test_code_is_compiled_once_for_each_cpu(compiled, monkeypatch):
     assert [compiled(), compiled()] == [2, 0]
-    monkeypatch.setattr(backend, "host_processor", lambda: Processor(host_processor().triple, "generic"))
+    monkeypatch.setattr(backend, "host_isa", lambda: Isa(host_isa().triple, "generic"))
     assert [compiled(), compiled()] == [2, 0]
 
 

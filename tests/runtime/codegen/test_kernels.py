@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer._runtime.codegen import backend
-from quantizer._runtime.codegen.processors import Processor, host_processor
-from tests.support import layers
+from tests.support import instruction_sets, layers
 from tests.support.judges import BUILTIN, REFERENCE, LiteRT
 from tests.support.net import SAME, Net
 
@@ -33,6 +31,11 @@ def test_generated_kernels_equal_the_reference_kernels(kind, dtype):
     check(kind, dtype, range(20 if dtype == "int8" else 8))
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "batch_matmul"])  # LiteRT has none.
+def test_so_do_those_for_uint8(kind):
+    check(kind, "uint8", range(4))
+
+
 @pytest.mark.parametrize("kind", [kind for kind in layers.GENERATED if "_to_" in kind])
 def test_so_do_the_conversions(kind):
     for seed in range(4):
@@ -42,9 +45,11 @@ def test_so_do_the_conversions(kind):
 
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_and_so_does_the_portable_code(kind, dtype, monkeypatch):
-    monkeypatch.setattr(backend, "host_processor", lambda: Processor(host_processor().triple))
-    check(kind, dtype, range(100, 103))
+def test_and_so_does_the_code_for_other_cpus(kind, dtype, monkeypatch):
+    for seed, path in enumerate(("portable", "avx2", "vnni", "avx512"), start=100):
+        with monkeypatch.context() as patch:
+            instruction_sets.use(path, patch)
+            check(kind, dtype, [seed])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
@@ -85,6 +90,34 @@ def test_an_index_out_of_range_is_an_error_and_the_next_run_is_clean(code, index
     np.testing.assert_allclose(
         next(iter(runtime.run([np.int32([4, 1])]).values())), table.value[[4, 1]], rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("path", ["avx2", "avx512-vnni"])
+def test_sums_of_int16_beyond_int32_are_exact(path, monkeypatch):
+    instruction_sets.use(path, monkeypatch)
+    net = Net()
+    x, weights = (
+        net.input(3, 600, dtype="int16", q=(1, 0)),
+        net.const(np.full((20, 600), -127), "int8", q=(1, 0)),
+    )
+    x.feed = np.int16([[-32768], [32767], [5]]).repeat(600, axis=1)
+    output = net.op(
+        "FULLY_CONNECTED", x, weights, net.const([0] * 20, "int64", q=(1, 0)), q=(1e5, 0), quantizedBiasType=4
+    )
+    layers.assert_exact(net, output, "cpu", "generated")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("code", ["ADD", "SUB"])
+def test_a_large_sum_is_exact_for_every_two_codes(code, dtype):
+    for seed in range(8):
+        net = Net(seed)
+        (x, one), (y, other) = (layers.source(net, 256, 256, dtype=dtype) for _ in range(2))
+        x.feed, y.feed = np.indices((256, 256)).astype(dtype)
+        q = layers.params(net.rng, (one + other) * net.rng.uniform(0.2, 1), dtype)
+        layers.assert_exact(
+            net, net.op(code, x, y, q=q, fusedActivationFunction=seed % 4), "cpu", "generated"
+        )
 
 
 def test_empty_tensors_pass():

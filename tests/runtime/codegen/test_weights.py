@@ -5,8 +5,8 @@ import pytest
 
 import quantizer
 from quantizer._runtime.codegen import backend
+from quantizer._runtime.codegen.isa import Isa, host_isa
 from quantizer._runtime.codegen.kernels import kernels_for
-from quantizer._runtime.codegen.processors import Processor, host_processor
 from tests.support.generated import schedules
 from tests.support.judges import LiteRT
 from tests.support.net import SAME, Net
@@ -46,7 +46,7 @@ def stored(net, form, shape, axis):
 @pytest.mark.parametrize("code", LAYERS)
 def test_compressed_weights_give_the_float_result_at_their_own_size(code, form, is_portable, monkeypatch):
     if is_portable:
-        monkeypatch.setattr(backend, "host_processor", lambda: Processor(host_processor().triple))
+        monkeypatch.setattr(backend, "host_isa", lambda: Isa(host_isa().triple))
     (shape, axis, options), net, twin = LAYERS[code], Net(), Net()
     weights, values, size = stored(net, form, shape, axis)
     bias = net.rng.normal(size=shape[axis])
@@ -57,7 +57,7 @@ def test_compressed_weights_give_the_float_result_at_their_own_size(code, form, 
     (actual,) = quantizer.Runtime(content, strict=True).run(sample).values()
     np.testing.assert_allclose(actual, LiteRT(expanded).raw(sample)[0], atol=1e-4)
     (plan,) = schedules(content)
-    (kernel,) = kernels_for(plan.groups[0], plan, host_processor(), threads=1)
+    (kernel,) = kernels_for(plan.groups[0], plan, host_isa(), threads=1)
     assert (
         max(operand.nbytes for operand in kernel.operands if isinstance(operand, np.ndarray))
         == values.size * size

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import quantizer
+from quantizer._runtime.codegen.isa import host_isa
 from quantizer._runtime.codegen.kernels import kernels_for
-from quantizer._runtime.codegen.processors import host_processor
 from quantizer._runtime.schedule.fusion import POINTER_BUDGET
 from tests.support.generated import groups, runner, schedules
 from tests.support.judges import REFERENCE, LiteRT, subgraphs
@@ -155,7 +155,7 @@ def test_a_chain_of_8_bit_unary_operators_is_one_table(net):
     ).to_bytes()
     assert_agrees(content, net.samples(2), exact=True)
     (plan,) = schedules(content)
-    (kernel,) = kernels_for(plan.groups[0], plan, host_processor(), threads=1)
+    (kernel,) = kernels_for(plan.groups[0], plan, host_isa(), threads=1)
     assert (len(plan.groups), sum(isinstance(operand, np.ndarray) for operand in kernel.operands)) == (1, 1)
 
 

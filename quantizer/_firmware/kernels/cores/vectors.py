@@ -7,9 +7,10 @@ from quantizer._firmware.routine import Cursor, RoutineBuilder
 from quantizer._numerics import DType
 from quantizer._runtime.codegen.ir import I8, I32, Index, Pointer
 from quantizer._runtime.codegen.ir.values import join
+from quantizer._runtime.codegen.isa import Isa
 from quantizer._runtime.codegen.kernels.products import Pairs, Quads
-from quantizer._runtime.codegen.kernels.rescale import LANES
-from quantizer._runtime.codegen.processors import Processor
+
+LANES = 8  # Of the products' vectors, on these cores.
 
 
 class VectorTile(Tile):
@@ -20,9 +21,8 @@ class VectorTile(Tile):
     def __init__(self, emit: RoutineBuilder, layer: Layer, pixels: int) -> None:
         super().__init__(emit, layer, pixels)
         has_dots = emit.isa.unit is Unit.NEON and layer.source.dtype is DType.INT8
-        processor = Processor(emit.isa.triple, emit.isa.cpu, emit.isa.features)
-        self._product = (Quads if has_dots else Pairs)(layer.source, processor)
-        self._product.sums = I32  # The layer's bounds allow it.
+        isa = Isa(emit.isa.triple, emit.isa.cpu, emit.isa.features)
+        self._product = (Quads if has_dots else Pairs)(layer.source, isa)  # Its bounds allow int32 sums.
         self.step, self.staged = self._product.group, self._product.staged
 
     @property

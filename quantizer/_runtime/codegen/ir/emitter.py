@@ -24,7 +24,7 @@ from quantizer._runtime.codegen.ir.values import (
     constant,
     constants,
 )
-from quantizer._runtime.codegen.processors import Processor
+from quantizer._runtime.codegen.isa import Isa
 from quantizer._runtime.constants import is_static, static_value
 from quantizer._runtime.schedule.arena import CACHE_LINE, aligned_copy, round_up
 
@@ -120,9 +120,9 @@ class Builder:
 class Emitter(Builder):
     """Emits one kernel of the runtime."""
 
-    def __init__(self, shapes: Mapping[Tensor, Shape], processor: Processor, threads: int) -> None:
+    def __init__(self, shapes: Mapping[Tensor, Shape], isa: Isa, threads: int) -> None:
         super().__init__(Text(), I64)
-        self.shapes, self.processor, self.threads = shapes, processor, threads
+        self.shapes, self.isa, self.threads = shapes, isa, threads
         self._operands: list[Tensor | Array] = []
         self._pointers: dict[Tensor, Pointer] = {}
         self._tasks, self._scratch_bytes = 1, 0

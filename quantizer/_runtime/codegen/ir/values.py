@@ -235,7 +235,7 @@ class Value:
 
     def opaque(self) -> Value:
         """The same x86 vector register, about which LLVM then knows nothing."""
-        return self._result(f'call {self.type} asm sideeffect "", "=x,0"({self})')
+        return self._result(f'call {self.type} asm sideeffect "", "=v,0"({self})')
 
 
 def join(parts: list[Value]) -> Value:
@@ -247,6 +247,13 @@ def join(parts: list[Value]) -> Value:
             low.shuffle(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2], strict=True)
         ]
     return parts[0].resized(lanes)
+
+
+def split(vector: Value, lanes: int) -> list[Value]:
+    """The opposite of `join`."""
+    if vector.lanes == lanes:
+        return [vector]
+    return [vector.shuffle(range(first, first + lanes)) for first in range(0, vector.lanes, lanes)]
 
 
 def repeatable(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -305,6 +312,18 @@ class Pointer:
         kind = f"<{lanes} x {self.element}>" if lanes else self.element
         name = self.text.assign(f"load {kind}, ptr {self.name}, align {self._alignment(align)}")
         return Value(self.text, self.element, lanes, name)
+
+    def gather(self, offsets: Value) -> Value:
+        """The elements at a vector of offsets."""
+        places = self.text.assign(f"getelementptr {self.element}, ptr {self.name}, {offsets}")
+        filler = constant(self.text, self.element, 0, offsets.lanes)
+        operands = Value(self.text, "ptr", offsets.lanes, places), constant(self.text, I1, 1, offsets.lanes)
+        return filler.call(f"llvm.masked.gather.{filler._suffix}.v{offsets.lanes}p0", *operands, filler)
+
+    def prefetch(self) -> None:
+        """Into the second cache. Any address is allowed."""
+        self.text.declarations["llvm.prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+        self.text.lines.append(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 2, i32 1)")
 
     def store(self, value: Value, align: int | None = None) -> None:
         self.text.lines.append(f"store {value}, ptr {self.name}, align {self._alignment(align)}")

@@ -7,13 +7,15 @@ import numpy as np
 from quantizer._graph import Node
 from quantizer._runtime.codegen.ir import Emitter
 from quantizer._runtime.codegen.ir.values import BITS
-from quantizer._runtime.codegen.kernels.layers import LayerConstants
-from quantizer._runtime.codegen.kernels.products import Product, product_for
+from quantizer._runtime.codegen.kernels.encoding import Encodings
+from quantizer._runtime.codegen.kernels.layers import LayerConstants, has_nibbles
+from quantizer._runtime.codegen.kernels.products import Product, layer_product
 from quantizer._runtime.codegen.kernels.rows import Epilogue
 from quantizer._runtime.codegen.kernels.staging import Band, Image, convert
 from quantizer._runtime.codegen.kernels.tasks import band_of_task, band_size
 from quantizer._runtime.codegen.kernels.tiles import Multiplication, Reads, Tiling, slots_of
 from quantizer._runtime.schedule import Group
+from quantizer._runtime.schedule.hybrid import block_size, is_encoded
 
 # A band should fit the first cache. Since it reads all the weights, with large ones it fills the second.
 _BAND_BYTES = 20_000, 200_000
@@ -26,11 +28,17 @@ def _band_pixels(node: Node, product: Product, staged_per_pixel: int) -> int:
 
 
 def _multiplication(
-    emit: Emitter, node: Node, product: Product, tiling: Tiling, reads: Reads, groups: int = 1
+    emit: Emitter,
+    node: Node,
+    product: Product,
+    tiling: Tiling,
+    reads: Reads,
+    encodings: Encodings | None,
+    groups: int = 1,
 ) -> Multiplication:
     per_group = node.input(1).shape[0] // groups
     slots = (np.arange(groups)[:, None] * per_group + slots_of(per_group, tiling.width)).reshape(-1)
-    constants = LayerConstants(emit, node, product, slots)
+    constants = LayerConstants(emit, node, product, slots, encodings)
     runs = constants.by_slot.reshape(len(slots), -1, reads.length)
     if missing := -reads.length % product.group:
         runs = np.pad(runs, [(0, 0), (0, 0), (0, missing)])
@@ -39,7 +47,7 @@ def _multiplication(
     vectors = np.ascontiguousarray(words.reshape(-1, tiling.width, words.shape[1]).transpose(0, 2, 1)).view(
         runs.dtype
     )
-    weights = constants.pack(vectors, is_reused=len(reads.origins) > 2 * tiling.rows)
+    weights = constants.pack(vectors, tiling.width, is_reused=len(reads.origins) > 2 * tiling.rows)
     return Multiplication(emit, product, tiling, reads, weights, constants.finish)
 
 
@@ -48,9 +56,12 @@ def pointwise(emit: Emitter, group: Group) -> None:
     node = group.head
     assert node is not None
     source, (channels, *_, depth) = node.input(0), node.input(1).shape
-    product, pixels = product_for(source, emit.processor), math.prod(emit.shape(source)) // depth
+    pixels = math.prod(emit.shape(source)) // depth
+    product = layer_product(source, node.input(1), emit.isa, pixels).for_channels(channels)
     largest, work = _band_pixels(node, product, depth), pixels * channels * depth
-    tiling = Tiling.choose(product, band_size(emit, pixels, largest, work), channels)
+    tiling = Tiling.choose(
+        product, band_size(emit, pixels, largest, work), channels, spare=4 * has_nibbles(node)
+    )
     count = band_size(emit, pixels, largest, work, tiling.rows)
     _, first = band_of_task(emit, pixels, count)
 
@@ -58,10 +69,12 @@ def pointwise(emit: Emitter, group: Group) -> None:
     if product.needs_staging:
         raw, staged = staged, emit.scratch(product.staged, count * depth)
         convert(emit, product, raw, staged, count * depth)
+    length = block_size(node.input(1)) or depth
+    reads = Reads(np.arange(count) * depth, length, (1, depth // length), (0, length))
+    encodings = Encodings.of(emit, node, first)
+    multiplication = _multiplication(emit, node, product, tiling, reads, encodings)
     with Epilogue(emit, group, first, count) as target:
-        _multiplication(emit, node, product, tiling, Reads(np.arange(count) * depth, depth)).emit(
-            staged, target, channels, channels
-        )
+        multiplication.emit(staged, target, channels, channels)
 
 
 def convolution(emit: Emitter, group: Group) -> None:
@@ -70,16 +83,21 @@ def convolution(emit: Emitter, group: Group) -> None:
     rows, columns, (channels, *_, depth) = image.rows, image.columns, node.input(1).shape
     (batch, _, _, pitch), shape = image.shape, emit.shape(node.output)
     groups = pitch // depth
-    if rows.taps == columns.taps == rows.stride == columns.stride == groups == 1 and not group.pad:
+    is_pointwise = rows.taps == columns.taps == rows.stride == columns.stride == groups == 1
+    if is_pointwise and not group.pad and not is_encoded(node):
         pointwise(emit, group)
         return
 
-    product = product_for(image.tensor, emit.processor)
+    per_group = channels // groups
+    product = layer_product(image.tensor, node.input(1), emit.isa, math.prod(shape[1:3])).for_channels(
+        per_group
+    )
     largest = _band_pixels(node, product, pitch * rows.stride * columns.stride) // columns.steps
     work = math.prod(shape) * rows.taps * columns.taps * depth
     height = band_size(emit, rows.steps, max(largest, 2), work, repeats=batch)
     number, first_row = band_of_task(emit, rows.steps, height, batch)
-    band = Band(emit, product, image, image.rows_for(height), pitch, pitch)
+    encodings = Encodings.of(emit, node, number)
+    band = Band(emit, product, image, image.rows_for(height), pitch, pitch, encodings)
     band.clear_borders(first_row)
     band.load(number, first_row)
 
@@ -92,9 +110,8 @@ def convolution(emit: Emitter, group: Group) -> None:
         reads = Reads(origins, columns.taps * depth, (rows.taps, 1), strides)
     else:
         reads = Reads(origins, depth, (rows.taps, columns.taps), strides)
-    per_group = channels // groups
-    tiling = Tiling.choose(product, len(origins), per_group)
-    multiplication = _multiplication(emit, node, product, tiling, reads, groups)
+    tiling = Tiling.choose(product, len(origins), per_group, reads.is_regular)
+    multiplication = _multiplication(emit, node, product, tiling, reads, encodings, groups)
     with Epilogue(emit, group, (number * rows.steps + first_row) * columns.steps, len(origins)) as target:
         for at in emit.loop(groups):
             first_block = at * -(-per_group // tiling.width)

@@ -15,13 +15,13 @@ from quantizer._ops.arithmetic import CommonScale, identity_multiplier, product_
 from quantizer._ops.integer import output_bounds
 from quantizer._runtime.codegen.ir import F32, I32, I64, Emitter, Value
 from quantizer._runtime.codegen.kernels import floats
-from quantizer._runtime.codegen.kernels.rescale import Rescale, centred, to_codes
+from quantizer._runtime.codegen.kernels.rescale import Rescale, centred, ordered, to_codes
 from quantizer._runtime.constants import is_static, static_value
 from quantizer._runtime.reference import numpy_kernel
 from quantizer._runtime.schedule.support import Kind, kind_of
 
 Function = Callable[..., Value]
-BYTE_LANES = 32
+_LINEAR_ELEMENTS = 2048  # A smaller sum is not worth the search for a quicker form.
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,9 @@ def _look_up(emit: Emitter, table: Array) -> Function:
     low, high = int(signed.min()), int(signed.max())
     if np.array_equal(signed, np.arange(table.size).astype(signed.dtype).clip(low, high)):
         return lambda codes: codes.clamp(low, high)
-    if table.size == 256 and emit.processor.has("avx2"):
+    if table.size == 256 and emit.isa.has_avx512 and emit.isa.has("avx512vbmi"):
+        return _permuted_look_up(emit, table)
+    if table.size == 256 and emit.isa.has("avx2"):
         return _shuffled_look_up(emit, table)
     entries = emit.table(table)
 
@@ -90,6 +92,19 @@ def _look_up(emit: Emitter, table: Array) -> Function:
     return lane_by_lane
 
 
+def _permuted_look_up(emit: Emitter, table: Array) -> Function:
+    """One instruction looks up 128 entries."""
+    entries = emit.table(table)
+
+    def look_up(codes: Value) -> Value:
+        wide, parts = codes.resized(64), [(entries + first).load(64) for first in range(0, 256, 64)]
+        name = "llvm.x86.avx512.vpermi2var.qi.512"
+        lower, upper = (wide.call(name, parts[at], wide, parts[at + 1]) for at in (0, 2))
+        return wide.compare("lt", 0).select(upper, lower).resized(codes.lanes)
+
+    return look_up
+
+
 def _shuffled_look_up(emit: Emitter, table: Array) -> Function:
     """One instruction looks up 16 entries, and gives 0 for a negative index.
 
@@ -98,15 +113,16 @@ def _shuffled_look_up(emit: Emitter, table: Array) -> Function:
     """
     parts = table.view(np.int8).reshape(2, 8, 16)
     differences = parts ^ np.pad(parts, [(0, 0), (1, 0), (0, 0)])[:, :-1]
-    entries = emit.table(np.tile(differences, 2))
+    size, name = (64, "avx512.pshuf.b.512") if emit.isa.has_avx512 else (32, "avx2.pshuf.b")
+    entries = emit.table(np.tile(differences, size // 16))
 
     def look_up(codes: Value) -> Value:
-        wide, halves = codes.resized(BYTE_LANES), []
+        wide, halves = codes.resized(size), []
         for half, index in enumerate((wide, wide ^ -128)):
             found = wide.like(0)
             for part in range(8):
-                stored = (entries + (8 * half + part) * BYTE_LANES).load(BYTE_LANES)
-                found ^= index.call("llvm.x86.avx2.pshuf.b", stored, index)
+                stored = (entries + (8 * half + part) * size).load(size)
+                found ^= index.call(f"llvm.x86.{name}", stored, index)
                 index = index.intrinsic("ssub.sat", 16)
             halves.append(found)
         return (halves[0] | halves[1]).resized(codes.lanes)
@@ -119,7 +135,8 @@ def _arithmetic(emit: Emitter, node: Node) -> Function:
     if node.op in ("SELECT", "SELECT_V2"):
         return lambda condition, if_true, if_false: condition.compare("ne", 0).select(if_true, if_false)
     if node.op in ("MAXIMUM", "MINIMUM"):
-        return Value.maximum if node.op == "MAXIMUM" else Value.minimum
+        pick = Value.maximum if node.op == "MAXIMUM" else Value.minimum
+        return lambda x, y: ordered(pick(ordered(x, source), ordered(y, source)), source)
     if node.op == "CAST":
         return lambda x: x if x.is_float else x.to(I32, unsigned=source.dtype.numpy.kind in "bu").to(F32)
     if node.op == "DEQUANTIZE":
@@ -129,17 +146,49 @@ def _arithmetic(emit: Emitter, node: Node) -> Function:
     if source.dtype is DType.FLOAT32:
         return partial(floats.compute, node)
 
+    if node.op in ("ADD", "SUB") and source.dtype.bits == 8 and (linear := _as_linear(emit, node)):
+        return linear
     combine, target = on_codes(node, partial(Rescale, emit)), node.output.params
     bounds = output_bounds(node)
-    return lambda *codes: to_codes(combine(*map(centred, codes, node.present_inputs)), target, bounds)
+    return lambda *codes: to_codes(emit, combine(*map(centred, codes, node.present_inputs)), target, bounds)
+
+
+def _as_linear(emit: Emitter, node: Node) -> Function | None:
+    """(a * x + b * y + c) >> n in place of three rescalings, if that gives the same for every two codes."""
+    (left, right), target, (low, high) = node.present_inputs, node.output.params, output_bounds(node)
+    if math.prod(emit.shape(node.output)) < _LINEAR_ELEMENTS:
+        return None
+    sign = 1 if node.op == "ADD" else -1
+    factors = left.params.scale / target.scale, sign * right.params.scale / target.scale
+    shift = min(22 - math.frexp(abs(factors[0]) + abs(factors[1]))[1], 30)  # So that the sum fits int32.
+    if shift < 16:
+        return None
+    codes = np.arange(left.dtype.limits[0], left.dtype.limits[1] + 1)
+    results = np.asarray(numpy_kernel(node)(*(v.astype(left.dtype.numpy) for v in (codes[:, None], codes))))
+    floors = (results.astype(np.int64) - target.zero_point) << shift
+    is_above_low, is_below_high = results > low, results < high
+    nearest = [round(factor * 2**shift) for factor in factors]
+    for a, b in ((nearest[0] + up, nearest[1] + across) for up in (0, -1, 1) for across in (0, -1, 1)):
+        gaps = floors - (a * codes[:, None] + b * codes)
+        c = int(gaps.max(where=is_above_low, initial=-(2**30)))
+        if abs(c) < 2**30 and c < gaps.min(where=is_below_high, initial=2**40) + 2**shift:
+            break
+    else:
+        return None
+
+    def linear(*operands: Value) -> Value:
+        x, y = (each.to(I32, unsigned=left.dtype is DType.UINT8) for each in operands)
+        return to_codes(emit, (x * a + y * b + c) >> shift, target, (low, high))
+
+    return linear
 
 
 def _quantize(emit: Emitter, source: Tensor, target: Tensor) -> Function:
     params = target.params
     if source.dtype is not DType.FLOAT32:
         rescale = Rescale(emit, Multiplier.of(source.params.scale / params.scale))
-        return lambda codes: to_codes(rescale(centred(codes, source)), params)
-    return lambda values: to_codes(float_steps(values, params), params)
+        return lambda codes: to_codes(emit, rescale(centred(codes, source)), params)
+    return lambda values: to_codes(emit, float_steps(values, params), params)
 
 
 def float_steps(values: Value, params: QParams) -> Value:

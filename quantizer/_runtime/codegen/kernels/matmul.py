@@ -9,9 +9,9 @@ from quantizer._numerics import DType
 from quantizer._ops.weighted import matmul_factor
 from quantizer._runtime.codegen.ir import Emitter, Index, Pointer
 from quantizer._runtime.codegen.ir.values import join
-from quantizer._runtime.codegen.kernels.layers import Finish, Packed, float_finish, integer_finish
+from quantizer._runtime.codegen.kernels.finishes import Finish, float_finish, integer_finish
+from quantizer._runtime.codegen.kernels.layers import Packed
 from quantizer._runtime.codegen.kernels.products import Product, product_for
-from quantizer._runtime.codegen.kernels.rescale import LANES
 from quantizer._runtime.codegen.kernels.rows import Epilogue
 from quantizer._runtime.codegen.kernels.staging import convert
 from quantizer._runtime.codegen.kernels.tasks import band_of_task, band_size
@@ -54,7 +54,7 @@ class _MatrixProduct:
     def __init__(self, emit: Emitter, node: Node, rows: int, depth: int, columns: int) -> None:
         self._emit, self._node, self._rows, self._depth, self._columns = emit, node, rows, depth, columns
         self._left, self._right = (
-            product_for(t, emit.processor, has_constant_weights=False) for t in node.present_inputs
+            product_for(t, emit.isa).for_channels(columns) for t in node.present_inputs
         )
         self._tiling = Tiling.choose(self._left, rows, columns)
 
@@ -76,7 +76,7 @@ class _MatrixProduct:
                 )
             row_step = self._depth
         reads = Reads(np.arange(self._rows) * row_step, self._depth)
-        step = LANES * product.group
+        step = product.lanes * product.group
         weights = Packed(self._pack(right, view, reads.words(product)), step, lambda at, slot: at.load(step))
         Multiplication(emit, product, self._tiling, reads, weights, self._finish()).emit(
             left, target, self._columns, pitch
@@ -109,7 +109,7 @@ class _MatrixProduct:
     def _finish(self) -> Finish:
         node, zero = self._node, np.zeros(1)
         if node.output.dtype is DType.FLOAT32:
-            return float_finish(self._emit, node, zero)
+            return float_finish(self._emit, node, self._left.lanes, zero)
         factor, how = matmul_factor(node)
         return integer_finish(
             self._emit,

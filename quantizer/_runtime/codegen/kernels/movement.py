@@ -5,11 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantizer._graph import Tensor
+from quantizer._numerics import DType
+from quantizer._numerics.dtypes import pack_bits
 from quantizer._ops.integer import padding_value
-from quantizer._runtime.codegen.ir import I8, I64, Emitter, Index, Pointer
+from quantizer._runtime.codegen.ir import F32, I8, I32, I64, Emitter, Index, Pointer, Value
 from quantizer._runtime.codegen.ir.values import BITS
+from quantizer._runtime.codegen.kernels.layers import load_floats
 from quantizer._runtime.codegen.kernels.tasks import band_of_task, band_size
 from quantizer._runtime.schedule import Group
+from quantizer._runtime.schedule.hybrid import weight_scales
 from quantizer._runtime.schedule.moves import Copy, Loop
 from quantizer._runtime.schedule.shapes import lookup_operands
 
@@ -65,5 +70,24 @@ def look_up(emit: Emitter, group: Group) -> None:
             row = index.clamp(0, rows - 1)
             with emit.when(row.compare("ne", index)):
                 fault.store(emit.constant(I8, 1))
-            source = emit.tensor(table) + (outer * rows + row) * inner
-            _copy_run(emit, source, emit.tensor(node.output) + (outer * count + position) * inner, inner)
+            target = emit.tensor(node.output) + (outer * count + position) * inner
+            if table.dtype is node.output.dtype:
+                _copy_run(emit, emit.tensor(table) + (outer * rows + row) * inner, target, inner)
+            else:
+                _dequantize_row(emit, table, row, target)
+
+
+def _dequantize_row(emit: Emitter, table: Tensor, row: Value, target: Pointer) -> None:
+    scales, codes = weight_scales(table, 0), table.value.reshape(table.shape[0], -1)
+    blocks, length = scales.shape[1], codes.shape[1] // scales.shape[1]
+    per_byte = 2 if table.dtype is DType.INT4 and length % 2 == 0 else 1
+    stored, factors = emit.table(pack_bits(codes, DType.INT4) if per_byte == 2 else codes), emit.table(scales)
+    for block in emit.loop(blocks):
+        number = row * blocks + block
+        factor = load_floats(emit, factors + number, 1).lane(0)
+        for start, lanes in emit.chunks(length, 32):
+            values = (stored + (number * length + start) // per_byte).load(lanes // per_byte).to(I32)
+            if per_byte == 2:
+                order = (lane // 2 + lane % 2 * values.lanes for lane in range(lanes))
+                values = (values << 28).shuffle(order, values << 24) >> 28
+            (target + (block * length + start)).store(values.to(F32) * factor.splat(lanes))

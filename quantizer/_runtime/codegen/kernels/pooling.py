@@ -1,4 +1,4 @@
-"""The two pools, and the two halves of RESIZE_BILINEAR."""
+"""The two pools, and RESIZE_BILINEAR."""
 
 import math
 
@@ -6,10 +6,11 @@ import numpy as np
 
 from quantizer._numerics import DType
 from quantizer._ops.integer import fused_activation, output_bounds
-from quantizer._ops.pooling import bilinear_taps, pool_window
+from quantizer._ops.pooling import bilinear_taps, corner_taps, pool_window
 from quantizer._ops.window import Sweep
-from quantizer._runtime.codegen.ir import F32, F64, I32, Emitter, Index, Value
+from quantizer._runtime.codegen.ir import F32, F64, I8, I32, Emitter, Index, Value
 from quantizer._runtime.codegen.kernels.reductions import WIDTH
+from quantizer._runtime.codegen.kernels.rescale import ordered
 from quantizer._runtime.codegen.kernels.tasks import ELEMENT_WORK, band_of_task, band_size
 from quantizer._runtime.schedule import Group
 from quantizer._runtime.schedule.lowering import origin_of
@@ -29,6 +30,9 @@ def pool(emit: Emitter, group: Group) -> None:
     assert activation is not None
     is_float, is_average = node.output.dtype is DType.FLOAT32, node.op == "AVERAGE_POOL_2D"
     low, high = activation.bounds if is_float else output_bounds(node)
+    is_unsigned = node.output.dtype is DType.UINT8
+    if is_unsigned and not is_average:
+        low, high = low - 128, high - 128
     element = I32 if is_average and not is_float else source.element
 
     count = band_size(emit, rows.steps, rows.steps, math.prod(shape) * ELEMENT_WORK // 2, repeats=batch)
@@ -46,7 +50,9 @@ def pool(emit: Emitter, group: Group) -> None:
                             source + (((image * height + row) * width + column) * channels + channel)
                         ).load(lanes)
                         total.value = (
-                            total.value + cell.to(element) if is_average else total.value.maximum(cell)
+                            total.value + cell.to(element, unsigned=is_unsigned)
+                            if is_average
+                            else total.value.maximum(ordered(cell, node.output))
                         )
                 result = total.value
                 if is_average:
@@ -54,7 +60,38 @@ def pool(emit: Emitter, group: Group) -> None:
                     exact = F32 if is_float else F64
                     result = result.to(exact) / ((bottom - top) * (right - left)).to(exact).splat(lanes)
                     result = result if is_float else result.rounded()
-                (outputs + channel).store(result.clamp(low, high).to(target.element))
+                result = result.clamp(low, high).to(target.element)
+                (outputs + channel).store(result if is_average else ordered(result, node.output))
+
+
+def resize_unsigned(emit: Emitter, group: Group) -> None:
+    """The uint8 kernel weighs the four corners in float32, in this order."""
+    node = group.nodes[0]
+    (batch, *sizes, channels), (_, height, width, _) = emit.shape(node.input(0)), emit.shape(node.output)
+
+    def sides(axis: int, size: int, step: int, index: Index) -> list[tuple[Value, Value]]:
+        lower, upper, weight = corner_taps(node, sizes[axis], size)
+        return [
+            ((emit.table(taps * step) + index).load(), (emit.table(share) + index).load())
+            for taps, share in ((lower, 1 - weight), (upper, weight))
+        ]
+
+    count = band_size(emit, height, height, math.prod(emit.shape(node.output)) * ELEMENT_WORK, repeats=batch)
+    image, first = band_of_task(emit, height, count, batch)
+    source = emit.tensor(node.input(0)) + image * (math.prod(sizes) * channels)
+    for y in emit.loop(count):
+        rows = sides(0, height, sizes[1] * channels, first + y)
+        for x in emit.loop(width):
+            corners = [(*row, *column) for column in sides(1, width, channels, x) for row in rows]
+            target = emit.tensor(node.output) + ((image * height + first + y) * width + x) * channels
+            for start, lanes in emit.chunks(channels, WIDTH // 2):
+                terms = [
+                    (source + (top + left + start)).load(lanes).to(down.element, unsigned=True)
+                    * down.splat(lanes)
+                    * across.splat(lanes)
+                    for top, down, left, across in corners
+                ]
+                (target + start).store((sum(terms[1:], terms[0]) + 0.5).to(I32).to(I8))
 
 
 def interpolate(emit: Emitter, group: Group) -> None:

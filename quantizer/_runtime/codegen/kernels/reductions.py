@@ -8,7 +8,7 @@ from quantizer._graph import Node
 from quantizer._numerics import DType
 from quantizer._ops.reductions import reduced_axes, sum_multiplier
 from quantizer._runtime.codegen.ir import F32, I32, Emitter, Index, Pointer, Value, Variable, element_of
-from quantizer._runtime.codegen.kernels.rescale import LANES, Rescale, to_codes
+from quantizer._runtime.codegen.kernels.rescale import Rescale, ordered, to_codes
 from quantizer._runtime.constants import static_value
 from quantizer._runtime.schedule import Group
 from quantizer._runtime.schedule.arena import round_up
@@ -33,8 +33,8 @@ def padded(values: Value, filler: Value) -> Value:
     return values.resized(filler.lanes).shuffle(order, filler)
 
 
-def row_width(length: int) -> int:
-    return min(1 << (length - 1).bit_length(), WIDTH)
+def row_width(length: int, most: int = WIDTH) -> int:
+    return min(1 << (length - 1).bit_length(), most)
 
 
 class Reducer:
@@ -45,7 +45,11 @@ class Reducer:
         dtype = node.output.dtype
         self._is_sum = node.op in ("MEAN", "SUM")
         self._element = I32 if self._is_sum and dtype.is_integer else element_of(dtype.numpy)
-        low, high = (-math.inf, math.inf) if dtype is DType.FLOAT32 else dtype.limits
+        low, high = (
+            (-math.inf, math.inf)
+            if dtype is DType.FLOAT32
+            else (DType.INT8 if dtype.bits == 8 else dtype).limits
+        )
         self._neutral = {"REDUCE_MAX": low, "REDUCE_MIN": high}.get(node.op, 0)
         self.combine: Combine = {"REDUCE_MAX": Value.maximum, "REDUCE_MIN": Value.minimum}.get(
             node.op, Value.__add__
@@ -56,7 +60,13 @@ class Reducer:
 
     def add(self, total: Variable, values: Value) -> None:
         current = total.value
-        total.value = self.combine(current, padded(values.to(self._element), current.like(self._neutral)))
+        source = self._node.input(0)
+        values = (
+            values.to(self._element, unsigned=source.dtype is DType.UINT8)
+            if self._is_sum
+            else ordered(values, source)
+        )
+        total.value = self.combine(current, padded(values, current.like(self._neutral)))
 
     def add_row(self, total: Variable, source: Pointer, length: int) -> None:
         for start, lanes in self._emit.chunks(length, row_width(length)):
@@ -65,13 +75,13 @@ class Reducer:
     def finish(self, totals: Value) -> Value:
         node = self._node
         if not self._is_sum:
-            return totals
+            return ordered(totals, node.output)
         if totals.element == F32:
             return totals / self._count if node.op == "MEAN" else totals
         offset = (self._count * node.input(0).params.zero_point + 2**31) % 2**32 - 2**31
         rescale = Rescale(self._emit, sum_multiplier(node, self._count))
-        steps = rescale(totals.resized(round_up(totals.lanes, LANES)) - offset)
-        return to_codes(steps, node.output.params).resized(totals.lanes)
+        steps = rescale(totals.resized(round_up(totals.lanes, 8)) - offset)
+        return to_codes(self._emit, steps, node.output.params).resized(totals.lanes)
 
     def finish_one(self, total: Variable) -> Value:
         return self.finish(across_lanes(total.value, self.combine).splat(1)).lane(0)

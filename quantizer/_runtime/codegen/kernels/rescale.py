@@ -10,8 +10,8 @@ from quantizer._numerics import Array, DType, QParams
 from quantizer._numerics.fixed_point import INT32_MAX, Multiplier
 from quantizer._ops.weighted import Rescaling
 from quantizer._runtime.codegen.ir import F64, I8, I16, I32, I64, Emitter, Index, Value, element_of
+from quantizer._runtime.codegen.ir.values import split
 
-LANES = 8
 _SATURATED = 2**17  # Steps beyond every output type.
 
 
@@ -23,7 +23,7 @@ class PerChannel:
         self._emit, self._element, self._first = emit, element_of(array.dtype), array[0].item()
         self._table = None if np.all(array == array[0]) else emit.table(array)
 
-    def at(self, channel: Index, lanes: int = LANES) -> Value:
+    def at(self, channel: Index, lanes: int) -> Value:
         if self._table is None:
             return self._emit.constant(self._element, self._first, lanes)
         return (self._table + channel).load(lanes)
@@ -35,7 +35,7 @@ def _even_lanes(values: Value) -> Value:
 
 
 class Rescale:
-    """`Multiplier.apply` on int32 lanes: eight for a factor for each channel, else any even number.
+    """`Multiplier.apply` on an even number of int32 lanes.
 
     `clips_negatives` promises that negative results are all clamped to zero afterwards, as by a RELU.
     """
@@ -43,16 +43,16 @@ class Rescale:
     def __init__(self, emit: Emitter, multiplier: Multiplier, clips_negatives: bool = False) -> None:
         mantissa, left = multiplier.mantissa, multiplier.left_shift
         right = np.where(mantissa == 0, 1, multiplier.right_shift)  # Zero stays zero at any shift.
-        self._mantissas = _by_parity(emit, mantissa, np.int32)
+        self._mantissas = _by_parity(emit, mantissa)
         self._left = (PerChannel(emit, left), PerChannel(emit, INT32_MAX >> left)) if left.any() else None
         # For results above zero, two roundings that each add a half are one that adds both.
         self._rounds_once = right.min() > 0
         self._clips_negatives = clips_negatives
         if self._rounds_once:
-            self._nudges = _by_parity(emit, 2**30 + (2**30 << right), np.int64)
+            self._nudges = _by_parity(emit, 2**30 + (2**30 << right))
             self._right = PerChannel(emit, right - 1)
         else:
-            self._nudges = _by_parity(emit, 2**30, np.int64)
+            self._nudges = _by_parity(emit, 2**30)
             self._right, self._mask = PerChannel(emit, right), PerChannel(emit, (1 << right) - 1)
 
     def __call__(self, values: Value, channel: Index = 0) -> Value:
@@ -63,9 +63,7 @@ class Rescale:
         products = []
         halves = values, values.shuffle(lane | 1 for lane in range(lanes))
         for half, mantissa, nudge in zip(halves, self._mantissas, self._nudges, strict=True):
-            product = _even_lanes(half) * _even_lanes(mantissa.at(channel, lanes)) + nudge.at(
-                channel, lanes // 2
-            )
+            product = _even_lanes(half) * _even_lanes(mantissa(channel, lanes)) + nudge(channel, lanes)
             if self._rounds_once and not self._clips_negatives:
                 product -= half.view(I64) & 2**31  # Below zero, the second rounding takes ties down.
             products.append(product)
@@ -86,15 +84,16 @@ class Rescale:
         return (high >> right) - (high & mask).compare("gt", (mask >> 1) - (high >> 31)).to(I32)
 
 
-def _by_parity(emit: Emitter, values: ArrayLike, dtype: type) -> list[PerChannel]:
-    """A table for the even channels and one for the odd, each laid out to be loaded at the channel."""
-    array = np.asarray(values).reshape(-1)
-    if array.size == 1:
-        return [PerChannel(emit, array, dtype)] * 2
-    halves = array.reshape(-1, LANES // 2, 2).transpose(2, 0, 1)
-    # An int32 is read from every other lane. Four int64 fill a vector, and four more are skipped.
-    spread = halves.repeat(2, axis=2) if dtype is np.int32 else np.tile(halves, 2)
-    return [PerChannel(emit, table, dtype) for table in spread]
+def _by_parity(emit: Emitter, values: ArrayLike) -> list[Callable[[Index, int], Value]]:
+    """The int64 of the even channels from a channel on, and those of the odd ones."""
+    array = np.asarray(values, np.int64).reshape(-1)
+    if np.all(array == array[0]):
+        return [lambda channel, lanes: emit.constant(I64, array[0], lanes // 2)] * 2
+    even, odd = (emit.table(array[first::2]).view(I32) for first in (0, 1))
+    return [
+        lambda channel, lanes: (even + channel).load(lanes).view(I64),
+        lambda channel, lanes: (odd + channel).load(lanes).view(I64),
+    ]
 
 
 def rescaler(
@@ -103,7 +102,9 @@ def rescaler(
     """From int32 or int64 sums to int32 steps of the output."""
     if how is Rescaling.FLOAT64:
         table = PerChannel(emit, factors, np.float64)
-        return lambda sums, at: (sums.to(F64) * table.at(at)).clamp(-_SATURATED, _SATURATED).rounded()
+        return lambda sums, at: (
+            (sums.to(F64) * table.at(at, sums.lanes)).clamp(-_SATURATED, _SATURATED).rounded()
+        )
     multiplier = Multiplier.of(factors)
     if how is Rescaling.DOUBLE:
         rescale = Rescale(emit, multiplier, clips_negatives)
@@ -113,7 +114,7 @@ def rescaler(
         PerChannel(emit, v, np.int64) for v in (multiplier.short_mantissa, 1 << (shifts - 1), shifts)
     )
     return lambda sums, at: (
-        ((sums.to(I64) * mantissa.at(at) + half.at(at)) >> shift.at(at))
+        ((sums.to(I64) * mantissa.at(at, sums.lanes) + half.at(at, sums.lanes)) >> shift.at(at, sums.lanes))
         .clamp(-_SATURATED, _SATURATED)
         .to(I32)
     )
@@ -123,13 +124,40 @@ def centred(codes: Value, tensor: Tensor, element: str = I32) -> Value:
     return codes.to(element, unsigned=tensor.dtype.numpy.kind == "u") - tensor.params.zero_point
 
 
-def to_codes(steps: Value, params: QParams, bounds: tuple[int, int] | None = None) -> Value:
+def ordered(values: Value, tensor: Tensor) -> Value:
+    """uint8 as int8 of the same order, and back. Values compare as signed."""
+    return values ^ -128 if tensor.dtype is DType.UINT8 else values
+
+
+def to_codes(emit: Emitter, steps: Value, params: QParams, bounds: tuple[int, int] | None = None) -> Value:
     """Add the zero point, clamp and narrow."""
     low, high = bounds or params.dtype.limits
-    if params.dtype is not DType.INT8:
+    if params.dtype.bits != 8:
         clamped = steps.clamp(low - params.zero_point, high - params.zero_point)
         return (clamped + params.zero_point).to(element_of(params.dtype.numpy))
-    # Each of these is one saturating instruction.
-    codes = steps.saturate(I16).intrinsic("sadd.sat", params.zero_point).saturate(I8)
-    codes = codes.maximum(low) if low > -128 else codes
-    return codes.minimum(high) if high < 127 else codes
+    shift = params.dtype.limits[0] + 128  # uint8 is narrowed as int8.
+    if emit.isa.has("avx2") and emit.isa.lanes < steps.lanes <= 4 * emit.isa.lanes:
+        codes = _packed(steps, emit.isa.lanes, params.zero_point - shift)
+    else:  # Each of these is one saturating instruction.
+        codes = steps.saturate(I16).intrinsic("sadd.sat", params.zero_point - shift).saturate(I8)
+    codes = codes.maximum(low - shift) if low - shift > -128 else codes
+    codes = codes.minimum(high - shift) if high - shift < 127 else codes
+    return codes ^ -128 if shift else codes
+
+
+def _packed(steps: Value, lanes: int, zero_point: int) -> Value:
+    """x86 narrows two vectors into one, within each 128 bits. A last permutation restores the order."""
+
+    def pack(name: str, element: str, one: Value, other: Value) -> Value:
+        full_name = f"llvm.x86.avx512.{name}.512" if lanes == 16 else f"llvm.x86.avx2.{name}"
+        return one.view(element).call(full_name, one, other)
+
+    parts = split(steps.resized(lanes * (4 if steps.lanes > 2 * lanes else 2)), lanes)
+    if 2 * lanes < steps.lanes <= 3 * lanes:
+        parts[3] = parts[2]
+    words = [
+        pack("packssdw", I16, one, other).intrinsic("sadd.sat", zero_point)
+        for one, other in zip(parts[::2], parts[1::2], strict=True)
+    ]
+    order = np.arange(lanes).reshape(-1, 4).T.reshape(-1).tolist()
+    return pack("packsswb", I8, words[0], words[-1]).view(I32).shuffle(order).view(I8).resized(steps.lanes)

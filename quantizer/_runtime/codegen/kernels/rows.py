@@ -7,9 +7,8 @@ from itertools import groupby
 from quantizer._graph import Tensor
 from quantizer._numerics import Shape
 from quantizer._runtime.codegen.ir import Emitter, Index, Pointer, Value, element_of
-from quantizer._runtime.codegen.kernels.elementwise import BYTE_LANES, Step, is_scalar_constant, steps_for
+from quantizer._runtime.codegen.kernels.elementwise import Step, is_scalar_constant, steps_for
 from quantizer._runtime.codegen.kernels.reductions import Reducer
-from quantizer._runtime.codegen.kernels.rescale import LANES
 from quantizer._runtime.codegen.kernels.softmax import softmax_row
 from quantizer._runtime.codegen.kernels.tasks import ELEMENT_WORK, band_of_task, band_size
 from quantizer._runtime.constants import is_static, static_value
@@ -18,12 +17,13 @@ from quantizer._runtime.schedule.arena import round_up
 from quantizer._runtime.schedule.support import Kind, kind_of
 
 _BAND_ELEMENTS = 16_384
+_FEWEST_LANES = 8
 
 
 def standalone(emit: Emitter, group: Group) -> None:
     loop, total = _Loop(emit, group, group.outputs, keeps_last_axis=False), math.prod(group.shape)
     unit, work = loop.length or 1, total * ELEMENT_WORK * len(loop.steps)
-    count = band_size(emit, total // unit, _BAND_ELEMENTS // unit, work, 1 if loop.length else 2 * BYTE_LANES)
+    count = band_size(emit, total // unit, _BAND_ELEMENTS // unit, work, 1 if loop.length else 64)
     _, first = band_of_task(emit, total // unit, count)
     loop.emit(first * unit, count * unit, {})
 
@@ -134,7 +134,7 @@ class _Row:
                 pending.append(step)
                 continue
             if kind is Kind.ELEMENTWISE:
-                operands = [self._scalar(tensor).splat(LANES) for tensor in step.inputs]
+                operands = [self._scalar(tensor).splat(_FEWEST_LANES) for tensor in step.inputs]
                 self._set_scalar(output, step.function(self._emit)(*operands).lane(0))
                 continue
             self._pass(pending, steps[position:])
@@ -178,8 +178,8 @@ class _Row:
         scalars = {t: self._scalar(t) for t in read if t not in self._spanning or is_scalar_constant(emit, t)}
         functions = [step.function(emit) for step in steps]
         has_table = any(step.table is not None and step.table.itemsize == 1 for step in steps)
-        for start, count in emit.chunks(self._length, BYTE_LANES if has_table else 2 * LANES):
-            lanes = round_up(count, LANES)
+        for start, count in emit.chunks(self._length, emit.isa.lanes * (4 if has_table else 2)):
+            lanes = round_up(count, _FEWEST_LANES)
             values = {
                 t: scalars[t].splat(lanes)
                 if t in scalars

@@ -15,24 +15,29 @@ from quantizer._runtime.codegen.kernels.fixed_point import (
 )
 from quantizer._runtime.codegen.kernels.floats import exp_of_negative
 from quantizer._runtime.codegen.kernels.reductions import across_lanes, padded, row_width
-from quantizer._runtime.codegen.kernels.rescale import LANES, Rescale
+from quantizer._runtime.codegen.kernels.rescale import Rescale, ordered
 
 
 def softmax_row(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
-    kernels = {DType.FLOAT32: _on_floats, DType.INT8: _on_int8, DType.INT16: _on_int16}
-    kernels[node.input(0).dtype](emit, node, source, target, length)
+    kernels = {32: _on_floats, 8: _on_bytes, 16: _on_int16}
+    kernels[node.input(0).dtype.bits](emit, node, source, target, length)
 
 
-def _largest(emit: Emitter, source: Pointer, length: int, lowest: float) -> Value:
+def _largest(emit: Emitter, node: Node, source: Pointer, length: int, lowest: float) -> Value:
     width = row_width(length)
     largest = emit.variable(emit.constant(source.element, lowest, width))
     for start, lanes in emit.chunks(length, width):
-        largest.value = largest.value.maximum((source + start).load(lanes).resized(width))
+        largest.value = largest.value.maximum(
+            ordered((source + start).load(lanes), node.input(0)).resized(width)
+        )
     return across_lanes(largest.value, Value.maximum)
 
 
 def _on_floats(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
-    largest, width = _largest(emit, source, length, -math.inf), min(row_width(length), 2 * LANES)
+    largest, width = (
+        _largest(emit, node, source, length, -math.inf),
+        min(row_width(length), 2 * emit.isa.lanes),
+    )
     # Not in the target: another thread may be computing the same row there.
     exps, total = emit.scratch(F32, length), emit.variable(emit.constant(F32, 0, width))
     for start, lanes in emit.chunks(length, width):
@@ -46,19 +51,23 @@ def _on_floats(emit: Emitter, node: Node, source: Pointer, target: Pointer, leng
         (target + start).store((exps + start).load(lanes) * factor.splat(lanes))
 
 
-def _on_int8(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
+def _on_bytes(emit: Emitter, node: Node, source: Pointer, target: Pointer, length: int) -> None:
     table, exps = emit.table(exp_table(node), np.int32), emit.scratch(I32, length)
-    largest, total = _largest(emit, source, length, -128).to(I64), emit.variable(emit.constant(I64, 0))
-    for index in emit.loop(length):
-        exp = (table + (largest - (source + index).load().to(I64))).load()
-        (exps + index).store(exp)
-        total.value += rounding_shift_right(exp.to(I64), emit.constant(I64, SUM_INTEGER_BITS))
+    largest, width = _largest(emit, node, source, length, -128).to(I32), row_width(length, emit.isa.lanes)
+    sums = emit.variable(emit.constant(I64, 0, width))
+    for start, lanes in emit.chunks(length, width):
+        below = largest.splat(lanes) - ordered((source + start).load(lanes), node.input(0)).to(I32)
+        values = table.gather(below)
+        (exps + start).store(values)
+        shares = rounding_shift_right(values, values.like(SUM_INTEGER_BITS)).to(I64, unsigned=True)
+        sums.value += padded(shares, sums.value.like(0))
 
-    bits = _bit_length(total.value)
-    reciprocal = one_over_one_plus(((total.value << (62 - bits)) >> 30) - 2**31).to(I32)
+    total = across_lanes(sums.value, Value.__add__)
+    bits = _bit_length(total)
+    reciprocal = one_over_one_plus(((total << (62 - bits)) >> 30) - 2**31).to(I32)
     shift = bits - (32 - SUM_INTEGER_BITS) + (31 - node.output.dtype.bits)
     lowest, highest = node.output.dtype.limits
-    for start, lanes in emit.chunks(length, LANES):
+    for start, lanes in emit.chunks(length, emit.isa.lanes):
         left, right = (
             each.to(I64, unsigned=True) for each in ((exps + start).load(lanes), reciprocal.splat(lanes))
         )
@@ -72,9 +81,12 @@ def _on_int16(emit: Emitter, node: Node, source: Pointer, target: Pointer, lengt
     constants, (lowest, highest) = Int16Softmax.of(node), DType.INT16.limits
     curve, inverse = emit.table(constants.exps), emit.table(constants.reciprocals)
     rescale, exps = Rescale(emit, constants.multiplier), emit.scratch(I32, length)
-    largest, total = _largest(emit, source, length, lowest).to(I32), emit.variable(emit.constant(I64, 0))
-    for start, lanes in emit.chunks(length, LANES):
-        below = (source + start).load(lanes).resized(LANES).to(I32) - largest.splat(LANES)
+    largest, total = (
+        _largest(emit, node, source, length, lowest).to(I32),
+        emit.variable(emit.constant(I64, 0)),
+    )
+    for start, lanes in emit.chunks(length, emit.isa.lanes):
+        below = (source + start).load(lanes).resized(emit.isa.lanes).to(I32) - largest.splat(emit.isa.lanes)
         (exps + start).store((rescale(below) + highest).maximum(lowest).resized(lanes))
     for index in emit.loop(length):
         exp = interpolate(curve, (exps + index).load().to(I64))
@@ -84,7 +96,7 @@ def _on_int16(emit: Emitter, node: Node, source: Pointer, target: Pointer, lengt
     bits = _bit_length(total.value)
     fraction = ((((total.value << 18) >> bits) + 1) >> 1) - 2**16
     reciprocal = interpolate(inverse, (fraction + lowest).clamp(lowest, highest))
-    for start, lanes in emit.chunks(length, LANES):
+    for start, lanes in emit.chunks(length, emit.isa.lanes):
         products = (exps + start).load(lanes).to(I64) * reciprocal.splat(lanes)
         (target + start).store(
             rounding_shift_right(products, (bits - 1).splat(lanes)).minimum(highest).to(I16)

@@ -9,12 +9,11 @@ from quantizer._graph import Tensor
 from quantizer._numerics import Shape
 from quantizer._ops.weighted import conv_window
 from quantizer._ops.window import Sweep
-from quantizer._runtime.codegen.ir import Emitter, Index, Pointer
+from quantizer._runtime.codegen.ir import I32, Emitter, Index, Pointer, Value
+from quantizer._runtime.codegen.kernels.encoding import Encodings
 from quantizer._runtime.codegen.kernels.products import Product
 from quantizer._runtime.constants import static_value
 from quantizer._runtime.schedule import Group
-
-_WIDTH = 32
 
 
 @dataclass(frozen=True)
@@ -49,23 +48,36 @@ class Image:
 
 
 def convert(emit: Emitter, product: Product, source: Pointer, target: Pointer, count: int) -> None:
-    for start, lanes in emit.chunks(count, _WIDTH):
+    for start, lanes in emit.chunks(count, 4 * emit.isa.lanes):
         (target + start).store(product.stage((source + start).load(lanes)))
 
 
-def fill(emit: Emitter, product: Product, target: Pointer, count: int) -> None:
-    for start, lanes in emit.chunks(count, _WIDTH):
-        (target + start).store(emit.constant(product.staged, product.zero, lanes))
+def _fill(emit: Emitter, value: Value, target: Pointer, count: int) -> None:
+    for start, lanes in emit.chunks(count, 4 * emit.isa.lanes):
+        (target + start).store(value.splat(lanes))
 
 
 class Band:
-    """Scratch memory for some padded rows, with `depth` channels of each pixel, `pitch` apart."""
+    """Scratch memory for some padded rows, with `depth` channels of each pixel, `pitch` apart.
+
+    A hybrid layer's image has `encodings`, whose zero point pads it.
+    """
 
     def __init__(
-        self, emit: Emitter, product: Product, image: Image, height: int, depth: int, pitch: int
+        self,
+        emit: Emitter,
+        product: Product,
+        image: Image,
+        height: int,
+        depth: int,
+        pitch: int,
+        encodings: Encodings | None,
     ) -> None:
         self._emit, self._product, self._image = emit, product, image
-        self._height, self._depth, self._pitch = height, depth, pitch
+        self.height, self._depth, self._pitch = height, depth, pitch
+        self._zero = emit.constant(product.staged, product.zero)
+        if encodings:
+            self._zero = (encodings.load()[1].to(I32) + product.zero).to(product.staged)
         self.line = image.columns.padded_size * pitch
         self.first = emit.scratch(product.staged, height * self.line)
 
@@ -74,21 +86,21 @@ class Band:
         emit, image = self._emit, self._image
         before = image.left * self._pitch
         after = before + image.shape[2] * self._pitch
-        for row in emit.loop(self._height):
+        for row in emit.loop(self.height):
             line, y = (
                 self.first + row * self.line,
                 emit.index(first_row * image.rows.stride + row - image.top),
             )
-            fill(emit, self._product, line, before)
-            fill(emit, self._product, line + after, self.line - after)
+            _fill(emit, self._zero, line, before)
+            _fill(emit, self._zero, line + after, self.line - after)
             if image.rows.padded_size > image.shape[1]:
                 with emit.when(y.compare("lt", 0) | y.compare("ge", image.shape[1])):
-                    fill(emit, self._product, line + before, after - before)
+                    _fill(emit, self._zero, line + before, after - before)
 
     def load(self, number: Index, first_row: Index, channel: Index = 0) -> None:
         emit, image = self._emit, self._image
         _, height, width, channels = image.shape
-        for row in emit.loop(self._height):
+        for row in emit.loop(self.height):
             y = emit.index(first_row * image.rows.stride + row - image.top)
             with emit.when(y.compare("ge", 0) & y.compare("lt", height)):
                 source = emit.tensor(image.tensor) + ((number * height + y) * (width * channels) + channel)
