@@ -45,6 +45,14 @@ class Sample:
     pixels: Array | None = None  # Before normalization and with the channels last, if it is an image.
     moment: Moment | None = None  # If its caller hands the model's state on.
     photos: tuple[Photo, ...] = ()  # The file of each of them, if they are image files.
+    shared: frozenset[int] = (
+        frozenset()
+    )  # The positions of arrays that many samples have, such as a KV cache.
+
+    @property
+    def own_arrays(self) -> list[Array]:
+        """Those that tell it from other samples, and that it takes memory for."""
+        return [array for at, array in enumerate(self.arrays) if at not in self.shared]
 
     @property
     def output_bytes(self) -> int:
@@ -85,9 +93,7 @@ class StateSource(Protocol):
     @property
     def pairs(self) -> StatePairs: ...
 
-    def completed(self, sample: Sample, place: tuple[int, int]) -> Sample: ...
-
-    def restart(self) -> None: ...
+    def completed(self, sample: Sample, place: tuple[int, int], *, is_last: bool = False) -> Sample: ...
 
     def warnings(self) -> Iterator[Notice]: ...
 

@@ -50,7 +50,10 @@ def advise(
                 else _activation(layer, sensitive.get(layer.float_name))
             )
             subject = f"Layer {layer.depth} ({layer.operator} {shorten(layer.float_name, 30)})"
-            advice.append(f"{subject} alone limits the result to {round(effect)} dB: {problem}")
+            is_language = any(output.kind == "tokens" for output in outputs)
+            divergence = f"gives a KL divergence of {10 ** (-effect / 10):.2g}"
+            harm = divergence if is_language else f"limits the result to {round(effect)} dB"
+            advice.append(f"{subject} alone {harm}: {problem}")
     return advice
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from quantizer._data import Sample
 from quantizer._data.sequences import state_outputs
+from quantizer._data.text_inputs import text_inputs
 from quantizer._evaluation.errors import Energy
 from quantizer._evaluation.runner import Runner
 from quantizer._notices import Notice
@@ -68,7 +69,8 @@ def _cut_into(samples: Sequence[Sample], length: int) -> list[Sample]:
 
 def _real_data(sample: Sample) -> list[int]:
     state = {pair.input for pair in sample.moment.pairs} if sample.moment else set()
-    return [at for at, array in enumerate(sample.arrays) if array.dtype.kind == "f" and at not in state]
+    real = [at for at, array in enumerate(sample.arrays) if array.dtype.kind == "f" and at not in state]
+    return [] if real and text_inputs(sample.entry) else real  # Beside tokens, that is a mask.
 
 
 def _disturbed(sample: Sample, generator: np.random.Generator) -> Sample:

@@ -32,7 +32,7 @@ class Drift:
         self._curves: dict[tuple[str | None, str], _Curve] = defaultdict(_Curve)
 
     def add(self, sample: Sample, wanted: Sequence[Array], got: Sequence[Array]) -> None:
-        if sample.moment:
+        if sample.moment and not (sample.shared and not state_outputs(sample)):  # A prefill has no result.
             for at, port in enumerate(sample.entry.outputs):
                 if at not in state_outputs(sample) and wanted[at].dtype.kind == "f":
                     energy = Energy().add(*comparable(np.atleast_1d(wanted[at]), got[at]))

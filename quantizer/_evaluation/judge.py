@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -149,7 +149,7 @@ class Judge:
         if self._boxes:
             self._boxes.add(sample, wanted, got)
         self._count += 1
-        heapq.heappush(self._worst, (-min(sqnrs, default=0), -self._count, sample))
+        heapq.heappush(self._worst, (-min(sqnrs, default=0), -self._count, replace(sample, arrays=[])))
         if len(self._worst) > _WORST_SAMPLES:
             heapq.heappop(self._worst)
 
@@ -165,7 +165,7 @@ class Judge:
 
     @property
     def worst_samples(self) -> list[tuple[float, Sample]]:
-        """Each with the SQNR of its worst head."""
+        """Each without its arrays, and with the SQNR of its worst head."""
         return [(-score, sample) for score, _, sample in sorted(self._worst, reverse=True)]
 
 

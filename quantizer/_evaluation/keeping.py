@@ -14,7 +14,7 @@ _EXTREME_EVERY = 4
 
 def content_hash(sample: Sample) -> int:
     digest = hashlib.sha256()
-    for array in sample.arrays:
+    for array in sample.own_arrays:
         digest.update(f"{array.dtype.str}{array.shape}".encode())
         digest.update(array.tobytes())
     return int.from_bytes(digest.digest())
@@ -75,7 +75,8 @@ class SampleKeeper:
         if self._limit and self._in_order:
             self._keep(_Entrant(sample, self.seen, []))
         elif self._limit:
-            extents = [sign * feature for feature in features(sample).tolist() for sign in (1, -1)]
+            found = [] if sample.shared else features(sample).tolist()  # No token is an extreme one.
+            extents = [sign * feature for feature in found for sign in (1, -1)]
             self._keep(_Entrant(sample, content_hash(sample), extents))
 
     def watch(self, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -106,7 +107,7 @@ class SampleKeeper:
 
     def _keep(self, entrant: _Entrant) -> None:
         shelf = self._shelves[entrant.sample.entry.key]
-        shelf.largest = max(shelf.largest, sum(array.nbytes for array in entrant.sample.arrays))
+        shelf.largest = max(shelf.largest, sum(array.nbytes for array in entrant.sample.own_arrays))
         shelf.offer(entrant)
         del shelf.slots[self._room(shelf) :]
 

@@ -97,6 +97,14 @@ def _is_text(sample: Sample, inputs: TextInputs, tokens: Array) -> Array:
     return is_text
 
 
+def divergence(wanted: Array, got: Array) -> TokenSums:
+    """Of all places, with no regard to their tokens."""
+    wanted, got = (each.reshape(-1, wanted.shape[-1]) for each in (wanted, got))
+    step = max(_BLOCK // wanted.shape[1], 1)
+    blocks = (slice(start, start + step) for start in range(0, len(wanted), step))
+    return total([compare_rows(wanted[rows], got[rows], np.full(len(got[rows]), -1)) for rows in blocks])
+
+
 def compare_rows(wanted: Array, got: Array, targets: Array) -> TokenSums:
     """Each row holds the logits of one place. A target of -1 is not known."""
     with np.errstate(all="ignore"):

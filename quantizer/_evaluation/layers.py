@@ -18,6 +18,7 @@ from quantizer._data import Sample
 from quantizer._evaluation.errors import Energy, decibels
 from quantizer._evaluation.gains import Values, find_gains, scaled, unscaled
 from quantizer._evaluation.isolation import IsolatedLayer, unconverted
+from quantizer._evaluation.language import divergence
 from quantizer._evaluation.matching import axis_order, match_tensors, variables
 from quantizer._evaluation.results import Histogram, LayerErrors
 from quantizer._evaluation.runner import Runner, counterparts, real_values
@@ -58,12 +59,17 @@ class _Run(NamedTuple):
 
 
 class _Effect:
-    """Each output counts alike, whatever its magnitude."""
+    """Each output counts alike, whatever its magnitude. In a language model, only the KL divergence does."""
 
-    def __init__(self) -> None:
+    def __init__(self, logits: int | None) -> None:
+        self._logits = logits
         self._outputs: dict[int, Energy] = {}
 
     def add(self, wanted: Sequence[Array], got: Sequence[Array]) -> None:
+        if (at := self._logits) is not None:
+            sums, energy = divergence(wanted[at], got[at]), self._outputs.setdefault(at, Energy())
+            energy.signal, energy.noise = energy.signal + sums.places, energy.noise + sums.kl
+            return
         for position, pair in enumerate(zip(wanted, got, strict=True)):
             self._outputs.setdefault(position, Energy()).add(*pair)
 
@@ -75,7 +81,13 @@ class _Effect:
 
 class _LayerTally:
     def __init__(
-        self, node: Node, tensor: Tensor, twin: Tensor, isolated: IsolatedLayer | None, depth: int
+        self,
+        node: Node,
+        tensor: Tensor,
+        twin: Tensor,
+        isolated: IsolatedLayer | None,
+        depth: int,
+        logits: int | None,
     ) -> None:
         self.node, self.tensor, self.twin, self.depth = node, tensor, twin, depth
         self._params = tensor.qparams if tensor.is_quantized else None
@@ -87,7 +99,7 @@ class _LayerTally:
             isolated if isolated and isolated.has_lossy_constants and tensor is node.output else None
         )
         self._accumulated, self._own = Energy(), Energy()
-        self._weights_effect, self._activation_effect = _Effect(), _Effect()
+        self._weights_effect, self._activation_effect = _Effect(logits), _Effect(logits)
         self._clipped = self._count = 0
         self._codes: set[int] = set()
         self._histogram = np.zeros(_BINS, np.int64)
@@ -155,9 +167,16 @@ class _LayerTally:
 
 
 def analyse_layers(
-    reference: Graph, runner: Runner, samples: Sequence[Sample], reasons: Mapping[str, str]
+    reference: Graph,
+    runner: Runner,
+    samples: Sequence[Sample],
+    reasons: Mapping[str, str],
+    logits: int | None = None,
 ) -> LayerAnalysis:
-    """For the graph of one entry point. An operator with bodies counts as one layer."""
+    """For the graph of one entry point. An operator with bodies counts as one layer.
+
+    `logits` is the position of a language model's.
+    """
     wanted, entry = samples[0].entry, runner.entry_for(samples[0])
     ends: dict[Tensor, Tensor] = {}
     for theirs, ours, tensors in (
@@ -183,7 +202,7 @@ def analyse_layers(
             node: IsolatedLayer.of(node, fitting) for node in nodes if any(t in fitting for t in node.outputs)
         }
         layers = [
-            _LayerTally(node, tensor, matches[tensor], isolated_layers[node], depth)
+            _LayerTally(node, tensor, matches[tensor], isolated_layers[node], depth, logits)
             for depth, (node, tensor) in enumerate(shown)
             if tensor in fitting and matches[tensor].dtype is DType.FLOAT32
         ]

@@ -22,7 +22,7 @@ def features(sample: Sample) -> Array:
 
 def unusual_samples(samples: Sequence[Sample]) -> list[Sample]:
     """Those of one signature that lie far from most others, like words among silence, furthest first."""
-    if len(samples) < _FEWEST_TO_TELL:
+    if len(samples) < _FEWEST_TO_TELL or samples[0].shared:  # The number of a token tells nothing.
         return []
     # Ordinary photos differ much in their brightest and darkest pixel, which most others share.
     rows = np.array([features(sample)[2 * len(sample.arrays) :] for sample in samples])

@@ -60,7 +60,7 @@ class StretchKeeper:
 
     def _count(self, sample: Sample, sign: int) -> None:
         self._steps += sign
-        self._bytes += sign * sum(array.nbytes for array in sample.arrays)
+        self._bytes += sign * sum(array.nbytes for array in sample.own_arrays)
 
 
 def _place(sample: Sample) -> tuple[int, int] | None:

@@ -1,6 +1,8 @@
 """Calibrating once, for every later choice of range method, scheme, target and fallback."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,9 @@ from quantizer import _graph
 from quantizer._calibration import EVERY_METHOD, watched_tensors
 from quantizer._calibration.fingerprint import fingerprint
 from quantizer._calibration.summary import Form, KeptSample, Summary
-from quantizer._data import DataOptions, script_files
+from quantizer._data import DataOptions, Sample, script_files
 from quantizer._errors import DataError
+from quantizer._evaluation.keeping import KEPT_BYTES
 from quantizer._files import StrPath
 from quantizer._notices import Notice, logged
 from quantizer._parallel.workers import Workers
@@ -50,6 +53,7 @@ def calibrate(
     forms, left_out = prepared_forms(model, target)
     methods = {form: [EVERY_METHOD] * len(watched_tensors(form)) for form in forms.values()}
     observers, data = gather(original, methods, stream, saved, keep, workers)
+    data = replace(data, samples=_storable(data.samples))
     keys = [entry.key for entry in _graph.entry_points(original)]
     summary = Summary(
         fingerprint(original),
@@ -84,3 +88,14 @@ def _names(form: _graph.Model, original: _graph.Model) -> list[str]:
     """Only the original's names are sure to mean the same values in every form."""
     known = set(lasting_names([tensor for graph in original.graphs for tensor in graph.tensors]))
     return [name if name in known else "" for name in lasting_names(watched_tensors(form))]
+
+
+def _storable(samples: list[Sample]) -> list[Sample]:
+    """In a file, each sample has a copy of the arrays that it shares with others."""
+    taken, kept = Counter[object](), []
+    for sample in samples:
+        group = sample.entry.key, sample.moment and sample.moment.is_in_stretch
+        if not sample.shared or taken[group] < KEPT_BYTES:
+            kept.append(sample)
+        taken[group] += sum(array.nbytes for array in sample.arrays)
+    return kept

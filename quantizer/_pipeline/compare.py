@@ -38,7 +38,7 @@ from quantizer._runtime.control import has_state, obstacle_to_stepping
 
 Metric = Callable[[list[dict[str, Array]], list[Any]], float]
 
-_SAMPLES_KEPT = 64
+_SAMPLES_KEPT, _TEXTS_KEPT = 64, 4  # Each of the latter has many tokens, or a large cache.
 
 
 def compare(
@@ -115,7 +115,8 @@ class ComparisonJob:
         by_task = TaskTally(runners[0], len(runners), source, self.label_offset)
         judges = [Judge(runners[0], runner) for runner in runners[1:]]
         drifts = [Drift() for _ in judges]
-        keeper = SampleKeeper(in_order=has_state(module), limit=_SAMPLES_KEPT)
+        limit = _TEXTS_KEPT if runners[0].language else _SAMPLES_KEPT
+        keeper = SampleKeeper(in_order=has_state(module), limit=limit)
         all_outputs: list[list[dict[str, Array]]] = [[] for _ in runners]
         labels = []
         for sample, results in run_models(models, runners, self.device, keeper.watch(samples), self.workers):
@@ -229,7 +230,8 @@ def _quantized_figures(
         graph = next(
             entry.graph for entry in entry_points(reference.model) if entry.key == subset[0].entry.key
         )
-        analysis = analyse_layers(graph, runner, subset, reasons)
+        inputs = reference.language.get(subset[0].entry.key)
+        analysis = analyse_layers(graph, runner, subset, reasons, inputs.logits if inputs else None)
         found = {
             "layers": analysis.layers,
             "unmatched": analysis.unmatched,

@@ -48,6 +48,7 @@ class Feedback:
         self._entries = {entry.key: entry for entry in entries}
         self._sequences: dict[str, _Sequence] = {}  # By the name of each state in them.
         self._last_outputs: dict[str | None, list[Array]] = {}
+        self._zeros: dict[Port, Array] = {}
         self._seen: Counter[str | None] = Counter()
         self._begun = self._steps = 0
         self._is_fed = self._has_long_records = self._holds_values = False
@@ -56,8 +57,11 @@ class Feedback:
     def pairs(self) -> StatePairs:
         return self.pairing.pairs
 
-    def completed(self, sample: Sample, place: tuple[int, int]) -> Sample:
-        """`sample` is of a view. `place` is its index among the steps of its record, and their number."""
+    def completed(self, sample: Sample, place: tuple[int, int], *, is_last: bool = False) -> Sample:
+        """`sample` is of a view. `place` is its index among the steps of its record, and their number.
+
+        With `is_last`, it is known to end its sequence.
+        """
         entry = self._entries[sample.entry.key]
         given = {port.tensor: array for port, array in zip(sample.entry.inputs, sample.arrays, strict=True)}
         if self.pairing.is_declared:  # The user asks for feedback, and data often holds zeros in its place.
@@ -86,18 +90,23 @@ class Feedback:
         arrays = [
             given[port.tensor]
             if port.tensor in given
-            else state_for(port, sequence.state.get(names[port.tensor]))
+            else self._state_for(port, sequence.state.get(names[port.tensor]))
             for port in entry.inputs
         ]
         sample = replace(
             sample, entry=entry, arrays=arrays, moment=Moment(sequence.number, sequence.step, pairs)
         )
-        self._advance(sequence, sample, place)
+        self._steps += 1
+        if is_last:
+            self._sequences.clear()
+        else:
+            self._advance(sequence, sample, place)
         return sample
 
-    def restart(self) -> None:
-        """The next sample begins a sequence."""
-        self._sequences.clear()
+    def _state_for(self, port: Port, values: Array | None) -> Array:
+        if values is None and port not in self._zeros:
+            self._zeros[port] = state_for(port)
+        return self._zeros[port] if values is None else state_for(port, values)
 
     def _follows(self, sequence: _Sequence, entry: EntryPoint, place: tuple[int, int]) -> bool:
         # A decode goes on from a prefill, and the next prefill starts anew.
@@ -110,7 +119,6 @@ class Feedback:
         pairs = self.pairing.of(sample.entry)
         sequence.step, sequence.last_key, sequence.last_place = sequence.step + 1, sample.entry.key, place
         self._sequences |= {pair.name: sequence for pair in pairs}
-        self._steps += 1
         if self._runs_model:
             outputs = self._run(sample)
             sequence.state |= {name: outputs[out] for name, out, _ in pairs if out is not None}

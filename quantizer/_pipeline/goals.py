@@ -68,12 +68,17 @@ def margin(goal: Goal) -> float:
 def spooled(samples: Iterable[Sample]) -> list[Sample]:
     """Data that can be read only once is run many times. It waits in a file, since it may be large."""
     with TemporaryFile() as file:
-        places = []
+        places, last_shared = [], dict[int, tuple[Array, int]]()
         for sample in samples:
             layout = []
-            for array in sample.arrays:
-                layout.append((array.shape, array.dtype, file.tell()))
-                file.write(array.tobytes() + bytes(-array.nbytes % 16))
+            for at, array in enumerate(sample.arrays):
+                earlier, offset = last_shared.get(at, (None, 0))
+                if array is not earlier:
+                    offset = file.tell()
+                    file.write(array.tobytes() + bytes(-array.nbytes % 16))
+                if at in sample.shared:
+                    last_shared[at] = array, offset
+                layout.append((array.shape, array.dtype, offset))
             places.append((replace(sample, arrays=[], pixels=None), layout))
         file.write(b"\0")  # An empty file cannot be mapped.
         file.flush()

@@ -164,6 +164,11 @@ def _plot(curve: ErrorOverTime) -> list[str]:
     return ["", f"SQNR in dB of {shorten(curve.name)} over time, with the model's own state", *table(rows)]
 
 
+def effect_text(model: QuantizedFigures) -> str:
+    """What the effect of a layer is measured in."""
+    return "the output's SQNR in dB" if model.kl is None else "the KL divergence, in dB below 1,"
+
+
 def _details(model: QuantizedFigures) -> list[str]:
     lines = table(output_rows(model, name_width=28))
     lines += [line for curve in model.over_time for line in _plot(curve)]
@@ -187,7 +192,7 @@ def _details(model: QuantizedFigures) -> list[str]:
             for layer in ranked
         ]
         samples = counted(model.layer_samples, "sample")
-        title = f"Layers, by the output's SQNR in dB if they alone are quantized (on {samples})"
+        title = f"Layers, by {effect_text(model)} if they alone are quantized (on {samples})"
         lines += ["", title, *table([header, *rows])]
     if model.unmatched:
         names = ", ".join(shorten(name, 24) for name in model.unmatched[:3])

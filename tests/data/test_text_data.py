@@ -14,6 +14,7 @@ import quantizer
 from quantizer._data import DataOptions
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.samples import open_samples
+from tests.support.judges import LiteRT
 from tests.support.language import (
     CACHE,
     LENGTH,
@@ -23,6 +24,7 @@ from tests.support.language import (
     embedded,
     in_words,
     language_model,
+    log_softmax,
     text,
     tokenizer_json,
 )
@@ -168,6 +170,28 @@ def test_every_signature_of_a_cached_model_is_calibrated(scheme, effort):
     assert (output.signature, result.report.warnings) == ("decode", [])
     found = quantizer.compare(model, result.to_bytes(), [in_words(text(8, CACHE, 1))], tokenizer=".")
     assert max(found.models[0].kl, output.kl) < 0.1
+
+
+def test_steps_that_share_a_cache_still_run_alone():
+    rows, model = text(2, CACHE), cached_model()
+    steps = [each for each in stream(model, [in_words(rows)], ".", samples=2) if each.entry.key == "decode"]
+    assert len({id(each.arrays[3]) for each in steps}) == 2
+    decode = LiteRT(model).interpreter.get_signature_runner("decode")
+    named = (
+        {p.name: array for p, array in zip(each.entry.inputs, each.arrays, strict=True)} for each in steps
+    )
+    logits = np.reshape([decode(**inputs)["logits_key"] for inputs in named], (2, -1, WORDS))
+    losses = -np.take_along_axis(log_softmax(logits[:, :-1]), rows[:, 5:, None], 2)
+    assert np.exp(losses.mean()) == pytest.approx(cached_perplexity(0, rows), rel=1e-4)
+
+
+def test_a_goal_and_saved_statistics_with_a_cache():
+    model, rows = cached_model(), text(3, CACHE, seed=1)
+    quantizer.calibrate(model, [in_words(text(10, CACHE))], tokenizer=".").save("a.stats")
+    goal = {"max_drop": 5, "eval": [in_words(rows)], "tokenizer": "."}
+    result = quantizer.quantize(model, stats="a.stats", scheme="w8", effort="fast", **goal)
+    found = quantizer.compare(model, result.to_bytes(), goal["eval"], tokenizer=".", layers=False)
+    assert result.report.goal.reached == found.models[0].drop != 0
 
 
 def test_a_sentencepiece_model():

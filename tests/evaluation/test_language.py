@@ -90,6 +90,15 @@ def test_a_good_int4_file_passes_without_a_repair():
     assert judged(original, result.to_bytes(), tokens).margin_db > 0
 
 
+def test_a_layer_is_ranked_by_the_divergence_that_it_causes():
+    original, tokens = language_model(), text(2)
+    recipe = {"rule": [{"operator": "GATHER", "type": "float32"}]}
+    content = quantizer.quantize(original, text(), scheme="w4", effort="fast", recipe=recipe).to_bytes()
+    (model,) = quantizer.compare(original, content, tokens).models
+    kl = textbook_figures(original, content, tokens)[2]
+    assert model.layers[0].effect_db == pytest.approx(-10 * np.log10(kl), abs=0.5)
+
+
 def test_a_goal_limits_the_rise_in_percent():
     original, tokens = language_model(), text(seed=1)
     result = quantizer.quantize(original, text(), scheme="w4", max_drop=2, eval=tokens)

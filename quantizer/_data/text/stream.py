@@ -5,6 +5,7 @@ a language model    all text, cut into windows   | window | window | window | re
 with a KV cache     each window as a sequence    | prefill, decode, decode, ... |
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from quantizer._data.options import tokenizer_files
 from quantizer._data.rows import Row
 from quantizer._data.samples import Sample, SampleStream
+from quantizer._data.text.caches import sharing_caches
 from quantizer._data.text.feeding import Feed
 from quantizer._data.text.texts import Text, Texts
 from quantizer._data.text.tokenizer import open_tokenizer
@@ -24,8 +26,10 @@ from quantizer._numerics import Array
 from quantizer._text import counted
 
 _OPEN_TEXT, _OPEN_WINDOW = 512, 128  # Tokens, where the model leaves their number open.
-_DECODED = 63  # Steps behind each prefill. With it, they make one stretch.
-_SEQUENCES = 32  # By default. Each step runs a whole model for one token, so a book would take hours.
+# Each decode step runs the whole model for one token, so a book would take hours. These are the defaults.
+_SEQUENCES, _DECODED = 16, 63  # With its prefill, such a sequence is one stretch.
+_PREFILLS = 64  # In calibration, where a prefill alone shows most layers many tokens at once.
+_CACHE_BYTES = 2**28  # For the sequences of calibration, of which each leaves a cache in memory.
 _PIECE = 2**20  # Characters that are tokenized at once.
 _LEAST_SHARE = 0.9  # Of the model's tokens that its own tokenizer knows.
 
@@ -45,8 +49,10 @@ class TextStream(SampleStream):
         self._start, end = self._tokenizer.frame()
         # A masked language model has logits too, but its tokenizer closes each text.
         has_logits = any(feed.inputs.logits is not None for feed in self._feeds) and not end
-        is_looped = any(feed.has_state for feed in self._feeds)
-        self._unread = self._sequences() if is_looped else self._windows() if has_logits else self._lines()
+        self._is_looped = any(feed.has_state for feed in self._feeds)
+        self._unread = (
+            self._sequences() if self._is_looped else self._windows() if has_logits else self._lines()
+        )
 
     @property
     def expected(self) -> int | None:
@@ -56,6 +62,9 @@ class TextStream(SampleStream):
     def preparation(self) -> list[str]:
         cut = f", {self._cut} of them cut short" * bool(self._cut)
         return [f"text: {self._remark}{cut}, by {self._tokenizer.name}", *self.state.remarks]
+
+    def __iter__(self) -> Iterator[Sample]:
+        return sharing_caches(super().__iter__()) if self._is_looped else super().__iter__()
 
     def settled(self) -> list[str]:
         return []
@@ -88,9 +97,9 @@ class TextStream(SampleStream):
         """Tokens need no normalization."""
         self._taken[entry.key] += 1
         if not row.place[0]:  # Single tokens repeat by nature.
-            self.state.restart()
             self._suspicions.see(row.label, entry, row.values, is_image_file=False)
-        yield self.state.completed(Sample(row.label, entry, row.values, truths=row.truths), row.place)
+        sample = Sample(row.label, entry, row.values, truths=row.truths)
+        yield self.state.completed(sample, row.place, is_last=row.place[0] + 1 == row.place[1])
 
     def _lines(self) -> Rows:
         tokenizer, self._remark = self._tokenizer, "a sample for each line or record"
@@ -124,33 +133,49 @@ class TextStream(SampleStream):
                 yield Row(f"window {number} of {self._name}", feed.arrays(ids), ()), feed.view
 
     def _sequences(self) -> Rows:
-        """The prefill signatures take turns. Without any, a sequence is decoded from its start."""
-        feeds = [feed for feed in self._feeds if feed.has_state]
-        decode = next((feed for feed in feeds if feed.length == 1), None)
-        room = decode and decode.cache_size
-        plans = []
-        for first in [feed for feed in feeds if feed.length != 1] or feeds[:1]:
-            length = first.length or min(_OPEN_WINDOW, (room or 2 * _OPEN_WINDOW) // 2)
-            steps = min(_DECODED, room - length) if room else _DECODED
-            plans.append([(first, length), *[(decode, 1)] * steps] if decode else [(first, length)])
-
+        """Unless their number is given, they are taken from all over the text."""
+        limit = self._options.samples
+        count = limit or (_PREFILLS if self._is_calibration else _SEQUENCES)
+        plans = self._plans(count)
         longest = max(sum(length for _, length in plan) for plan in plans)
-        tokens, limit = self._tokens(longest), self._options.samples
-        if not (fitting := len(tokens) // (step := max(longest - len(self._start), 1))):
+        tokens, step = self._tokens(longest), max(longest - len(self._start), 1)
+        if not (fitting := len(tokens) // step):
             raise DataError(
                 f"{self._name} has {counted(len(tokens), 'token')}, and one sequence takes {step}"
             )
-        count = min(fitting, limit or _SEQUENCES)
-        windows = range(count) if limit else [at * fitting // count for at in range(count)]
-        self._count = sum(map(len, islice(cycle(plans), count)))
-        self._remark = f"{counted(count, 'sequence')} of up to {longest} tokens"
-        self._remark += f", from all over the {fitting} that it holds" * (count < fitting and not limit)
-        for number, plan in zip(windows, cycle(plans)):
+        plans = plans[:fitting]
+        self._count = sum(map(len, plans))
+        self._remark = (
+            f"{counted(len(plans), 'sequence')} of up to {longest} tokens, of the {fitting} that it holds"
+        )
+        numbers = range(len(plans)) if limit else np.random.RandomState(0).permutation(fitting).tolist()
+        for number, plan in zip(numbers, plans, strict=False):
             ids, at = [*self._start, *tokens[number * step : (number + 1) * step].tolist()], 0
             for index, (feed, length) in enumerate(plan):
                 arrays, at = feed.arrays(ids[at : at + length], start=at), at + length
                 label = f"step {index} of window {number} of {self._name}"
                 yield Row(label, arrays, (), place=(index, len(plan))), feed.view
+
+    def _plans(self, count: int) -> list[list[tuple[Feed, int]]]:
+        """For each sequence, its calls with their numbers of tokens.
+
+        The prefill signatures take turns. Without any, a sequence is decoded from its start.
+        """
+        feeds = [feed for feed in self._feeds if feed.has_state]
+        firsts = [feed for feed in feeds if feed.length != 1] or feeds[:1]
+        decode = next((feed for feed in feeds if feed.length == 1), None)
+        room, decoded, steps = decode and decode.cache_size, count, _DECODED
+        if decode and self._is_calibration:  # Where caches are large, there are fewer and longer sequences.
+            inputs = set(decode.view.graph.inputs) - {port.tensor for port in decode.view.inputs}
+            size = sum(4 * math.prod(tensor.shape) for tensor in inputs)
+            decoded = min(max(_CACHE_BYTES // max(size, 1), 2), _SEQUENCES)
+            steps = _DECODED * _SEQUENCES // decoded
+        plans = []
+        for turn, first in zip(range(count), cycle(firsts)):
+            length = first.length or min(_OPEN_WINDOW, (room or 2 * _OPEN_WINDOW) // 2)
+            own = min(steps, room - length if room else steps) * (turn < decoded)
+            plans.append([(first, length), *[(decode, 1)] * own] if decode else [(first, length)])
+        return plans
 
     @property
     def _name(self) -> str:
