@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -61,10 +60,11 @@ def _caller(entry: EntryPoint, step: Step) -> Callable[[_Inputs], dict[str, Arra
         return call
     (port,), (name,) = entry.inputs, names
     key, shape, dtype = port.name, port.tensor.shape, port.tensor.dtype.numpy
-    compiled = cache(lambda: step.for_shapes(shape))
+    compiled: Step | None = None
 
     def quick_call(inputs: Any) -> dict[str, Array]:
         """A small model runs in microseconds, so the usual call skips every step that it can."""
+        nonlocal compiled
         kind = type(inputs)
         value = (
             (inputs[0] if kind is list else inputs.get(key))
@@ -73,8 +73,8 @@ def _caller(entry: EntryPoint, step: Step) -> Callable[[_Inputs], dict[str, Arra
         )
         if type(value) is not np.ndarray or value.shape != shape or value.dtype is not dtype:
             return call(inputs)
-        outputs = _Outputs()
-        outputs.aliases, outputs[name] = aliases, compiled()((value,))[0]
+        compiled, outputs = compiled or step.for_shapes(shape), _Outputs()
+        outputs.aliases, outputs[name] = aliases, compiled((value,))[0]
         return outputs
 
     return quick_call

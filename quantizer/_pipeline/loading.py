@@ -1,16 +1,21 @@
 """A model as it was read."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from quantizer._data import DataOptions
 from quantizer._errors import ModelError
-from quantizer._evaluation import Runner
-from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._formats import Content, format_of, read_model, write_model
 from quantizer._formats.bundles import is_bundle, open_bundle
 from quantizer._formats.content import read_content
 from quantizer._passes import mark_dequantization, prepare_as_reference
+
+if TYPE_CHECKING:
+    from quantizer._data import DataOptions
+    from quantizer._evaluation import Runner
+    from quantizer._evaluation.detection.naming import TaskChoice
 
 
 class ModelFile:
@@ -27,7 +32,7 @@ class ModelFile:
             raise ModelError(f"cannot load {path or 'the model'}: {error}") from error
 
     @classmethod
-    def read(cls, path: Path) -> "ModelFile":
+    def read(cls, path: Path) -> ModelFile:
         try:
             content = read_content(path, lambda start: is_bundle(start) or format_of(start))
         except ModelError as error:
@@ -45,6 +50,8 @@ class ModelFile:
 
 def reference_runner(model: ModelFile, device: str = "litert", task: TaskChoice | None = None) -> Runner:
     """The float model as the yardstick for quantized ones."""
+    from quantizer._evaluation import Runner  # Only running a model does not need it, and starts sooner.
+
     module = model.module.copy()
     content = write_model(module) if prepare_as_reference(module) else model.content
     mark_dequantization(module)

@@ -1,10 +1,11 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import quantizer
-from quantizer._runtime.codegen import backend, jit
+from quantizer._runtime.codegen import backend, cache, jit
 from quantizer._runtime.codegen.isa import Isa, host_isa
 from tests.support.judges import LiteRT
 from tests.support.net import Net
@@ -52,6 +53,32 @@ def test_a_damaged_entry_only_costs_a_recompile(compiled, tmp_path, damage):
 def test_so_does_a_cache_that_cannot_be_written(compiled, tmp_path):
     (tmp_path / "cache").write_text("a file in the way")
     assert [compiled(), compiled()] == [2, 2]
+
+
+def test_the_entries_that_were_used_longest_ago_make_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTIZER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("QUANTIZER_CACHE_MB", "0.01")
+    (tmp_path / "notes.o").write_bytes(bytes(20_000))
+    built = []
+    for number in range(30):
+        for key in ("often", str(number)):
+            cache.cached(key, lambda key=key: built.append(key) or bytes(1000))
+            for path in tmp_path.iterdir():  # A second passes.
+                os.utime(path, ns=(0, path.stat().st_mtime_ns - 10**9))
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 30_000
+    assert (built.count("often"), (tmp_path / "notes.o").stat().st_size) == (1, 20_000)
+    assert [cache.cached(key, lambda: b"anew") for key in ("28", "0")] == [bytes(1000), b"anew"]
+
+
+def test_a_limit_of_zero_keeps_nothing(compiled, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTIZER_CACHE_MB", "0")
+    assert (compiled(), compiled(), list((tmp_path / "cache").iterdir())) == (2, 2, [])
+
+
+def test_a_limit_that_is_no_number_is_refused(compiled, monkeypatch):
+    monkeypatch.setenv("QUANTIZER_CACHE_MB", "1GB")
+    with pytest.raises(quantizer.OptionError, match="QUANTIZER_CACHE_MB must be a number"):
+        compiled()
 
 
 def test_concurrent_writers_leave_whole_entries(compiled, tmp_path):

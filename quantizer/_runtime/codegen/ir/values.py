@@ -175,10 +175,11 @@ class Value:
         kind = f"<{self.lanes} x {element}>" if self.lanes else element
         return self._result(f"{instruction} {self} to {kind}", element)
 
-    def rounded(self) -> Value:
+    def rounded(self, *, is_negative_clipped: bool = False) -> Value:
         """To int32, with ties away from zero. Adding the float just below a half is exact at every tie."""
         below_half = 0.5 - 2.0 ** (-25 if self.element == F32 else -54)
-        return (self + self.like(below_half).intrinsic("copysign", self)).to(I32)
+        half = self.like(below_half)
+        return (self + (half if is_negative_clipped else half.intrinsic("copysign", self))).to(I32)
 
     def saturate(self, element: str) -> Value:
         limit = 2 ** (BITS[element] - 1)

@@ -1,6 +1,7 @@
 """CONV_2D and FULLY_CONNECTED."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -44,6 +45,10 @@ def _multiplication(
         runs = np.pad(runs, [(0, 0), (0, 0), (0, missing)])
     # Order: block, word, channel in the block, input in the word. Words move whole, which is quicker.
     words = np.ascontiguousarray(runs).reshape(len(slots), -1).view(f"u{runs.itemsize * product.group}")
+    if reads.taps > 1:  # The same word of each tap comes together.
+        words = (
+            words.reshape(len(slots), reads.grid[0], reads.taps, -1).swapaxes(2, 3).reshape(len(slots), -1)
+        )
     vectors = np.ascontiguousarray(words.reshape(-1, tiling.width, words.shape[1]).transpose(0, 2, 1)).view(
         runs.dtype
     )
@@ -111,6 +116,11 @@ def convolution(emit: Emitter, group: Group) -> None:
     else:
         reads = Reads(origins, depth, (rows.taps, columns.taps), strides)
     tiling = Tiling.choose(product, len(origins), per_group, reads.is_regular)
+    # With one vector of channels, each product needs a load of its own, unless the taps share them.
+    fits = (tiling.rows + columns.taps) * tiling.vectors <= product.registers
+    if tiling.vectors == product.pixels == reads.grid[1] == 1 and fits and depth % product.group == 0:
+        shared = replace(reads, length=depth, taps=columns.taps)
+        reads = shared if reads.length == depth * columns.taps and reads.is_regular(tiling.rows) else reads
     multiplication = _multiplication(emit, node, product, tiling, reads, encodings, groups)
     with Epilogue(emit, group, (number * rows.steps + first_row) * columns.steps, len(origins)) as target:
         for at in emit.loop(groups):

@@ -102,9 +102,14 @@ def rescaler(
     """From int32 or int64 sums to int32 steps of the output."""
     if how is Rescaling.FLOAT64:
         table = PerChannel(emit, factors, np.float64)
-        return lambda sums, at: (
-            (sums.to(F64) * table.at(at, sums.lanes)).clamp(-_SATURATED, _SATURATED).rounded()
-        )
+
+        def in_float64(sums: Value, at: Index) -> Value:
+            steps = sums.to(F64) * table.at(at, sums.lanes)
+            if sums.element == I64 or factors.max() > 1:
+                steps = steps.clamp(-_SATURATED, _SATURATED)
+            return steps.rounded(is_negative_clipped=clips_negatives)
+
+        return in_float64
     multiplier = Multiplier.of(factors)
     if how is Rescaling.DOUBLE:
         rescale = Rescale(emit, multiplier, clips_negatives)

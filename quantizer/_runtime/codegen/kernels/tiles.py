@@ -1,13 +1,13 @@
 """The inner loops of every matrix product: a tile of pixels against a block of packed channels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantizer._numerics import Array
-from quantizer._runtime.codegen.ir import F32, Emitter, Index, Pointer, Variable
+from quantizer._runtime.codegen.ir import F32, Emitter, Index, Pointer, Value, Variable
 from quantizer._runtime.codegen.ir.emitter import tile_start
 from quantizer._runtime.codegen.ir.values import BITS
 from quantizer._runtime.codegen.kernels.finishes import Finish
@@ -76,10 +76,12 @@ class Reads:
     length: int
     grid: tuple[int, int] = (1, 1)
     strides: tuple[int, int] = (0, 0)
+    # A run may have several taps, each `length` long, side by side. The pixels of a tile then share loads.
+    taps: int = 1
 
     def words(self, product: Product) -> int:
         """In one run. What a last word holds beyond the run meets weights of zero."""
-        return -(-self.length // product.group)
+        return -(-self.length // product.group) * self.taps
 
     def distances(self, rows: int) -> list[int] | None:
         """Of a tile's pixels from its first, if all tiles have the same."""
@@ -105,7 +107,8 @@ class Multiplication:
         self._words, self._runs = reads.words(product), math.prod(reads.grid)
         most = max(_UNROLLED_STEPS // (tiling.rows * tiling.vectors), weights.words)
         sizes = range(weights.words, most + 1, weights.words)
-        self._unroll = max(size for size in sizes if self._words % size == 0)
+        fitting = max(size for size in sizes if self._words % size == 0)
+        self._unroll = reads.taps if reads.taps > 1 else fitting
 
     def emit(
         self, source: Pointer, target: Pointer, channels: int, pitch: int, first_block: Index = 0
@@ -140,19 +143,36 @@ class Multiplication:
                 for word in emit.loop(self._words, step=self._unroll):
                     self._fetch_ahead(packed, number, run * self._words + word)
                     weights = packed + (run * self._words + word) * tiling.vectors
-                    at = y * reads.strides[0] + x * reads.strides[1] + word * product.group
-                    rows, totals = [start + at for start in starts], values_of(sums)
-                    for k, columns in enumerate(weights.load_words(self._unroll, slots)):
-                        columns = [column.to(product.staged) for column in columns]
-                        totals = product.add_to_tile(
-                            totals, [row + k * product.group for row in rows], columns
-                        )
-                    assign(sums, totals)
+                    at = y * reads.strides[0] + x * reads.strides[1] + word // reads.taps * product.group
+                    columns = (
+                        [column.to(product.staged) for column in each]
+                        for each in weights.load_words(self._unroll, slots)
+                    )
+                    add = self._add_taps if reads.taps > 1 else self._add_words
+                    assign(sums, add(values_of(sums), [start + at for start in starts], columns))
                 if scaled and (scales := self._weights.block_scales):
                     factors = scales + (block * self._runs + run) * tiling.vectors
                     scaled.add(product.rearranged(values_of(sums)), factors)
                     assign(sums, initial)
         return scaled.totals() if scaled else product.rearranged(values_of(sums))[: tiling.rows]
+
+    def _add_words(self, sums: Sums, rows: list[Pointer], words: Iterable[list[Value]]) -> Sums:
+        for k, columns in enumerate(words):
+            sums = self._product.add_to_tile(sums, [row + k * self._product.group for row in rows], columns)
+        return sums
+
+    def _add_taps(self, sums: Sums, rows: list[Pointer], taps: Iterable[list[Value]]) -> Sums:
+        """What one pixel reads for its first tap, its neighbour reads for its second."""
+        assert self._distances is not None
+        readers: dict[int, list[tuple[int, list[Value]]]] = {}
+        for tap, columns in enumerate(taps):
+            for row, distance in enumerate(self._distances):
+                readers.setdefault(distance + tap * self._reads.length, []).append((row, columns))
+        for place in sorted(readers):
+            word = self._product.word(rows[0] + place)
+            for row, columns in readers[place]:
+                sums[row] = [self._product.add(t, word, c) for t, c in zip(sums[row], columns, strict=True)]
+        return sums
 
     def _fetch_ahead(self, packed: Packed, number: Index, word: Index) -> None:
         """Each tile asks for its share of the next block's weights, so that nothing waits for memory."""
