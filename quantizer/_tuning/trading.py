@@ -12,6 +12,7 @@ from quantizer._algorithms.catalog import ALGORITHMS, ECONOMIES
 from quantizer._algorithms.context import Context
 from quantizer._algorithms.int4_layers import int4_layers
 from quantizer._algorithms.layerwise import Fit
+from quantizer._numerics import Array
 from quantizer._tuning.prices import Market, footprint_of
 from quantizer._tuning.scorer import HoldoutScorer, Score
 from quantizer._tuning.tuner import Trial, Tuned
@@ -64,6 +65,15 @@ def trade(tuned: Tuned, context: Context, scorer: HoldoutScorer, market: Market)
 def _loss(before: Score, after: Score) -> float:
     """In amplitude, for the output that loses most, on all samples or on the unusual ones."""
     pairs = [(before, after), *[(before.on_unusual, after.on_unusual)] * bool(before.is_unusual.any())]
-    return max(
-        float((np.sqrt(new.noise.mean(0)) - np.sqrt(old.noise.mean(0))).max(initial=0)) for old, new in pairs
-    )
+    return max(float(_likely_losses(old.noise, new.noise).max(initial=0)) for old, new in pairs)
+
+
+def _likely_losses(before: Array, after: Array) -> Array:
+    """An economy hardly ever gains. So where the samples cannot tell, it loses by their standard error."""
+    old, new = np.sqrt(before.mean(0)), np.sqrt(after.mean(0))
+    if len(before) < 2:
+        return np.asarray(new - old)
+    shares = after / np.where(new > 0, 2 * new, 1) - before / np.where(old > 0, 2 * old, 1)
+    error = shares.std(0, ddof=1) / np.sqrt(len(shares))
+    # This is close to the mean of a normal distribution that is cut off at zero.
+    return np.asarray(np.maximum(new - old, (new - old) / 2 + error))

@@ -11,6 +11,8 @@ import quantizer
 from quantizer._cli.quantize import command
 from quantizer._targets import load_target
 from quantizer._tuning.prices import FREE
+from quantizer._tuning.scorer import Score
+from quantizer._tuning.trading import _loss
 from tests.support.judges import LiteRT, Parsed, sqnr, worst_sqnr
 from tests.support.layers import Micro
 from tests.support.net import RELU, Net
@@ -60,6 +62,17 @@ def test_scales_that_matter_stay():
     weights[0] = -200 * np.abs(weights[0])  # A dead channel, whose huge weights would take every step.
     x = net.op("FULLY_CONNECTED", net.op("ABS", x), weights, np.zeros(16), fusedActivationFunction=RELU)
     assert scales_in(quantizer.quantize(net.build(x), net.samples(60), target="micro"))[1] == 16
+
+
+def test_a_loss_that_one_sample_hides_counts():
+    """All samples but one have twice the noise, and the mean is the same."""
+    before, after = np.array([1.0] * 19 + [21]), np.full(20, 2.0)
+    steady, lucky, worse = (
+        Score(1e-3 * noise[:, None], np.zeros(20, bool)) for noise in (after, before, 4 * after)
+    )
+    assert _loss(steady, steady) == 0
+    assert _loss(steady, worse) == pytest.approx(2e-3**0.5)
+    assert _loss(lucky, steady) == pytest.approx(2e-3**0.5 / 4)  # The mean noise is 2, give or take 1.
 
 
 @pytest.mark.parametrize("options", [{"granularity": "channel"}, {"effort": "fast"}])
