@@ -1,4 +1,4 @@
-"""Tries the accuracy methods in turn, and keeps those that help on samples they were not fitted on."""
+"""Tries the accuracy methods in turn, and judges them on samples that they were not fitted on."""
 
 import logging
 import math
@@ -181,7 +181,7 @@ class _Tuner:
                 before = self._context
                 caution = replace(before.caution, **{name: getattr(before.caution, name) * factor})
                 self._context = replace(before, caution=caution)
-                if self._try("other strengths", base, steps, self._best.fit, is_quick=False):
+                if self._try("other strengths", base, steps, self._best.fit, is_quick=False, is_guess=True):
                     break
                 self._context = before
 
@@ -222,6 +222,7 @@ class _Tuner:
         min_gain_db: float = 0.0,
         *,
         is_quick: bool = True,
+        is_guess: bool = False,
     ) -> bool:
         _log.info("Trying %s", name)
         context, trial = self._context, base
@@ -232,7 +233,10 @@ class _Tuner:
         with _blamed_on(name):
             fitted, skipped = fit(trial.candidate, context.quick() if is_quick else context)
             score = self._scorer.score(fitted := fitted or trial.candidate)
-        gain, _ = score.gain_over(self._best_score)
+        gain, error = score.gain_over(self._best_score)
+        if min_gain_db == 0 and not is_guess and _outline(fitted) == _outline(self._best.fitted):
+            # The methods mostly help, and often by less than a few samples can show. This one costs nothing.
+            min_gain_db = -error
         is_forced = min_gain_db == -math.inf
         objection = None if is_forced else self._objection(fitted, score, gain - min_gain_db)
         if is_kept := objection is None:

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ from quantizer._algorithms.gptq import GPTQ
 from quantizer._algorithms.least_squares import LEAST_SQUARES
 from quantizer._numerics import DType, QParams
 from quantizer._pipeline import tuning
+from quantizer._tuning.scorer import Score
+from quantizer._tuning.tuner import tune
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import SAME, Net
 from tests.support.programs import loop
-from tests.support.tuning import correlated, single, transformer, uneven_block
+from tests.support.tuning import candidate_of, correlated, single, transformer, uneven_block
 
 
 def sqnr_of(net, model, samples, **options):
@@ -68,6 +71,21 @@ def test_a_method_that_only_suits_the_samples_it_saw_is_left_out(monkeypatch):
     assert worst_sqnr(model, after, seen) > worst_sqnr(model, before, seen) + 3
     assert [method.is_kept for method in result.report.methods] == [False]
     assert result.to_bytes() == before
+
+
+@pytest.mark.parametrize(("factors", "is_kept"), [([0.5, 1.6], True), ([1.04, 1.06], False)])
+def test_a_loss_counts_against_a_free_method_only_if_the_samples_agree_on_it(factors, is_kept):
+    net, model = uneven_block()
+    noises = iter([np.full(20, 100.0), np.ones(20), np.tile(factors, 10)])
+    scorer = SimpleNamespace(
+        samples=range(20), score=lambda _: Score(next(noises)[:, None], np.zeros(20, bool))
+    )
+    methods = [
+        Algorithm(name, lambda candidate, _: Applied(candidate.copy())) for name in ("good", "doubtful")
+    ]
+    _, doubtful = tune(*candidate_of(model, net.samples()), scorer, methods, is_thorough=False).trials
+    assert doubtful.gain_db == pytest.approx(-10 * np.log10(1.05))
+    assert doubtful.is_kept == is_kept
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyError, quantizer.ModelError])
