@@ -11,7 +11,6 @@ from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Tensor
 from quantizer._interpreter.floats import by_graph, is_activation, look_at
-from quantizer._interpreter.rounding import rounded
 from quantizer._numerics import Array, DType, QParams, Range
 from quantizer._ops import Trait, has_trait
 from quantizer._ops.definition import EVERYTHING
@@ -157,19 +156,28 @@ class _Histogram:
         values, counts = ((used + self._first) * self._step).astype(np.float32), self._counts[used]
         further = np.clip(values * context.reach, *self._span)
 
-        def error(span: Range) -> float:
-            squares = np.square(rounded(values, QParams.covering(span, DType.INT8)) - values)
-            clipped = np.square(np.clip(further, *span) - further)
-            return float(counts @ (squares + context.caution.clipping * clipped))
+        def least_error(spans: list[Range]) -> Range:
+            """All at once, with a row for each span."""
+            grids = [QParams.covering(span, DType.INT8) for span in spans]
+            steps, zeros = np.array([(each.scale, each.zero_point) for each in grids], np.float32).T[
+                ..., None
+            ]
+            lows, highs = np.array(spans, np.float32).T[..., None]
+            lowest, highest = (limit - zeros for limit in DType.INT8.limits)
+            squares = np.square(
+                np.minimum(np.maximum(np.rint(values / steps), lowest), highest) * steps - values
+            )
+            clipped = np.square(np.minimum(np.maximum(further, lows), highs) - further)
+            return spans[np.argmin((squares + context.caution.clipping * clipped) @ counts)]
 
         # An end that only other samples came near stays, since nothing here tells what it is worth.
         shown = (np.flatnonzero(self._counts - self._ends) + self._first) * self._step
         reach, best = context.far_beyond * context.room, self._span
         for _ in range(2 if best.low < 0 < best.high else 1):
             if 0 < self._span.high < reach * shown.max(initial=0):
-                best = min((Range(best.low, self._span.high * share) for share in _SHARES), key=error)
+                best = least_error([Range(best.low, self._span.high * share) for share in _SHARES])
             if 0 > self._span.low > reach * shown.min(initial=0):
-                best = min((Range(self._span.low * share, best.high) for share in _SHARES), key=error)
+                best = least_error([Range(self._span.low * share, best.high) for share in _SHARES])
         return best if best.low < best.high else self._span
 
 

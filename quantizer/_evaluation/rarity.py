@@ -17,7 +17,8 @@ _LARGEST = 1e20
 def features(sample: Sample) -> Array:
     """Each input's extremes and magnitude, then random projections. A short input is its own projection."""
     columns = [_features_of(array.reshape(-1).astype(np.float32, copy=False)) for array in sample.arrays]
-    return np.nan_to_num(np.stack(columns or [np.zeros(1)], 1).ravel())
+    found = np.array(columns or [np.zeros(1)]).T.ravel()
+    return found if np.isfinite(found).all() else np.nan_to_num(found)
 
 
 def unusual_samples(samples: Sequence[Sample]) -> list[Sample]:
@@ -42,7 +43,7 @@ def _features_of(values: Array) -> Array:
     with np.errstate(all="ignore"):
         signed = np.zeros(-(-values.size // width) * width, np.float32)
         np.multiply(values, _signs(values.size), out=signed[: values.size])
-        projections = np.resize(signed.reshape(-1, width).sum(0), _PROJECTIONS)
+        projections = signed.reshape(-1, width).sum(0).take(np.arange(_PROJECTIONS), mode="wrap")
         return np.concatenate(
             [[values.max(), values.min(), np.abs(values).mean()], projections], dtype=np.float64
         )

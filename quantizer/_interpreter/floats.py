@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import starmap
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from quantizer._data import Sample
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor, entry_points
+from quantizer._interpreter.turns import in_turns
 from quantizer._numerics import Array, DType
 from quantizer._ops import Trait, has_trait
 from quantizer._runtime import Executor, LiteRTBackend
@@ -117,14 +117,10 @@ def look_at(
             room = MOST_TRACED_BYTES
         parts[-1].append(tensor)
         room -= bytes_of(tensor)
-    weights = sum(bytes_of(t) for graph in model.graphs for t in graph.tensors if t.is_constant)
     for part in parts:
-        # A second thread needs an interpreter of its own, with a copy of the weights.
-        is_shared = weights < _MOST_COPIED_BYTES and sum(map(bytes_of, part)) * len(samples) > _WORTH_SHARING
-        count = 2 if is_shared and len(samples) > 1 and not has_state(model) else 1
-        lookers = [_Looker(model, part, look) for _ in range(count)]
+        lookers = [_Looker(model, part, look) for _ in range(threads_for(model, samples))]
         try:
-            for found in _in_turns(lookers, samples):
+            for found in in_turns(lookers, samples):
                 yield from found.items()
         finally:
             for each in lookers:
@@ -148,17 +144,12 @@ class _Looker(Generic[_Found]):
             self._found[tensor] = self._look(tensor, values, self._number)
 
 
-def _in_turns(
-    lookers: Sequence[_Looker[_Found]], samples: Sequence[Sample]
-) -> Iterator[dict[Tensor, _Found]]:
-    if len(lookers) == 1:
-        yield from starmap(lookers[0], enumerate(samples))
-        return
-    with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper:
-        for number in range(0, len(samples), 2):
-            later = [helper.submit(lookers[1], number + 1, each) for each in samples[number + 1 : number + 2]]
-            yield lookers[0](number, samples[number])
-            yield from (each.result() for each in later)
+def threads_for(model: Model, samples: Sequence[Sample]) -> int:
+    """A second one needs a copy of the weights, and has to be worth setting up."""
+    tensors = [tensor for graph in model.graphs for tensor in graph.tensors]
+    weights = sum(bytes_of(tensor) for tensor in tensors if tensor.is_constant)
+    is_worth_it = sum(map(bytes_of, filter(is_activation, tensors))) * (len(samples) - 1) > _WORTH_SHARING
+    return 2 if is_worth_it and weights < _MOST_COPIED_BYTES and not has_state(model) else 1
 
 
 def bytes_of(tensor: Tensor) -> int:

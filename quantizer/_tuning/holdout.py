@@ -3,7 +3,7 @@
 import gc
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from quantizer._algorithms.candidate import Candidate
@@ -12,8 +12,9 @@ from quantizer._calibration import Calibrator, watched_tensors
 from quantizer._data import Sample
 from quantizer._data.sequences import are_sequences
 from quantizer._evaluation.rarity import unusual_samples
-from quantizer._graph import Tensor
-from quantizer._interpreter.floats import bytes_of
+from quantizer._graph import Model, Tensor
+from quantizer._interpreter.floats import MOST_TRACED_BYTES, bytes_of, threads_for
+from quantizer._interpreter.turns import in_turns
 from quantizer._numerics import DType, Range
 from quantizer._numerics.statistics import Observed
 
@@ -77,22 +78,20 @@ class RangesSet:
         if not any(seen.highest for seen in observed.values()):
             return
         tensors = watched_tensors(candidate.model)
-        calibrator = Calibrator(candidate.model, ["minmax"] * len(tensors))
-        for sample in parts.warm_up:
-            calibrator.add(sample)
-        calibrator.take()
+        size, typical = sum(map(bytes_of, tensors)), parts.typical(parts.held_out)
+        threads = threads_for(candidate.model, typical) if size < MOST_TRACED_BYTES / 2 else 1
+        workers = [_extremes_in(candidate.model, parts.warm_up) for _ in range(threads)]
         is_stretched = are_sequences(parts.held_out)
-        for sample in parts.typical(parts.held_out):
-            calibrator.add(sample)
-            for tensor, observer in zip(tensors, calibrator.take(), strict=True):
-                if (span := observer.extremes) and (seen := observed.get(tensor)) and seen.highest:
+        for sample, spans in zip(typical, in_turns(workers, typical), strict=True):
+            for tensor, span in zip(tensors, spans, strict=True):
+                if span and (seen := observed.get(tensor)) and seen.highest:
                     self._spans[tensor].append(span)
                     if _within(seen, [span]) != Range(seen.lowest[0], seen.highest[0]):
                         # A stretch with a gap would start again from the float model's state.
                         self.setting_none = [] if is_stretched else _without(self.setting_none, [sample])
-        if sum(map(bytes_of, tensors)) > _WORTH_COLLECTING:
-            del calibrator
-            gc.collect()  # Its interpreter hangs in a cycle, and holds every activation.
+        if size > _WORTH_COLLECTING:
+            del workers
+            gc.collect()  # Their interpreters hang in cycles, and hold every activation.
 
     def undone(self) -> Candidate:
         """With the ranges that calibration would have found without them, or else the candidate as it is."""
@@ -105,6 +104,20 @@ class RangesSet:
             if chosen.low <= chosen.high and tensor not in given and not plan.is_pinned(tensor):
                 plan.observed[tensor] = replace(seen, chosen=chosen, extremes=Range(low, high))
         return candidate if plan.observed == candidate.plan.observed else Candidate(candidate.model, plan)
+
+
+def _extremes_in(model: Model, warm_up: Sequence[Sample]) -> Callable[[int, Sample], list[Range | None]]:
+    """From a sample to the extremes of each watched tensor."""
+    calibrator = Calibrator(model, ["minmax"] * len(watched_tensors(model)))
+    for sample in warm_up:
+        calibrator.add(sample)
+    calibrator.take()
+
+    def extremes(number: int, sample: Sample) -> list[Range | None]:
+        calibrator.add(sample)
+        return [observer.extremes for observer in calibrator.take()]
+
+    return extremes
 
 
 def _within(seen: Observed, held_out: Sequence[Range]) -> Range:

@@ -42,11 +42,13 @@ class Moments:
         count = self.count + other.count
         shift, error_shift = other.mean_patch - self.mean_patch, other.mean_error - self.mean_error
         column = shift.swapaxes(1, 2) * (self.count * other.count / count)
+        inputs = self.inputs + other.inputs
+        inputs += column * shift
         return Moments(
             count,
             self.mean_patch + shift * (other.count / count),
             self.mean_error + error_shift * (other.count / count),
-            self.inputs + other.inputs + column * shift,
+            inputs,
             self.errors + other.errors + column * error_shift,
         )
 
