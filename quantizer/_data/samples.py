@@ -95,6 +95,8 @@ class StateSource(Protocol):
 
     def completed(self, sample: Sample, place: tuple[int, int], *, is_last: bool = False) -> Sample: ...
 
+    def close(self) -> None: ...
+
     def warnings(self) -> Iterator[Notice]: ...
 
 
@@ -156,6 +158,7 @@ class SampleStream:
                 if len(batches[sample.entry]) >= size:
                     yield _as_batch(batches.pop(sample.entry))
         yield from map(_as_batch, batches.values())
+        self.state.close()
         if not self._taken.total():
             causes = [f"input {name!r} holds NaN or infinity in every sample" for name in self._skipped]
             hint = " (a generator can be read only once)" if self._source.count is None else ""

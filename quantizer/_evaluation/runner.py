@@ -109,10 +109,12 @@ class Runner:
     def _is_causal(self) -> bool:
         """A masked language model, such as BERT, sees the next token and so has no perplexity."""
         key, inputs = next(iter(self.language.items()))
-        sample = made_up_sample(self._entries[key], np.random.default_rng(0))
-        tokens = sample.arrays[inputs.tokens]
-        if tokens.shape[-1] < 2 or inputs.causal_mask is not None or has_state(self.model):
+        entry = self._entries[key]
+        is_stepwise = entry.inputs[inputs.tokens].tensor.dimensions[-1] == 1 or has_state(self.model)
+        if is_stepwise or inputs.causal_mask is not None:
             return True
+        sample = made_up_sample(entry, np.random.default_rng(0))
+        tokens = sample.arrays[inputs.tokens]
         arrays = list(sample.arrays)
         arrays[inputs.tokens] = tokens.copy()
         arrays[inputs.tokens][..., 1:] = (tokens[..., 1:] + 1) % inputs.vocabulary

@@ -5,6 +5,7 @@ Only the main model is ever replaced. Every other part is copied byte for byte.
 
 import hashlib
 import io
+import mmap
 import struct
 import uuid
 import zipfile
@@ -114,6 +115,8 @@ class Bundle(ABC):
 def _copy(content: Content, span: range, file: IO[bytes]) -> None:
     for start in span[::_CHUNK]:
         file.write(content[start : min(start + _CHUNK, span.stop)])
+        if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            content.madvise(mmap.MADV_DONTNEED)  # What was read would count as memory in use.
 
 
 class _LiteRtLm(Bundle):

@@ -156,6 +156,8 @@ class ComparisonJob:
         obstacle = (
             "the model keeps state between samples" if has_state(module) else obstacle_to_stepping(module)
         )
+        if first.moment and runners[0].language:
+            obstacle = "a decode step holds a single token"
         warnings += self._float_warnings(runners[0], tallies[0], kept_samples)
         warnings += (
             [Notice("layers-not-analysed", f"Layers were not analysed, since {obstacle}.")]

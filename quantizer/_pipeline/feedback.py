@@ -11,8 +11,10 @@ import numpy as np
 from quantizer._data import Sample
 from quantizer._data.fitting import sample_shape
 from quantizer._data.sequences import Moment
+from quantizer._data.text_inputs import text_inputs
 from quantizer._errors import DataError, ModelError
 from quantizer._evaluation.runner import encoded, real_values
+from quantizer._formats import write_model
 from quantizer._graph import EntryPoint, Model, Port, entry_points
 from quantizer._graph.interface import shape_fits
 from quantizer._graph.state import StatePairs
@@ -21,7 +23,7 @@ from quantizer._numerics import Array
 from quantizer._passes import prepare_as_reference
 from quantizer._passes.state_pairs import can_feed
 from quantizer._pipeline.state import Pairing, in_words, names_of
-from quantizer._runtime import Executor, LiteRTBackend
+from quantizer._runtime import Engine, Executor, LiteRTBackend, LiteRTEngine
 from quantizer._runtime.partition import Step
 
 _SAMPLES_SEARCHED = 4  # For pairs that only the data shows.
@@ -149,8 +151,17 @@ class Feedback:
     @cached_property
     def _steps_of(self) -> dict[str | None, Step]:
         prepare_as_reference(copy := self._model.copy())
-        executor = Executor(copy, [LiteRTBackend(forgetful=True)])
-        return {entry.key: executor.runner(entry) for entry in entry_points(copy)}
+        # An interpreter for each region between composites would take gigabytes for a language model.
+        engine: Engine = (
+            LiteRTEngine(copy, write_model(copy), forgetful=True)
+            if any(map(text_inputs, self._entries.values()))
+            else Executor(copy, [LiteRTBackend(forgetful=True)])
+        )
+        return {entry.key: engine.runner(entry) for entry in entry_points(copy)}
+
+    def close(self) -> None:
+        """Frees the float model, once all data is read."""
+        vars(self).pop("_steps_of", None)
 
     def _run(self, sample: Sample) -> list[Array]:
         entry = self._entries[sample.entry.key]

@@ -51,9 +51,10 @@ def open_samples(
     classes = class_names(model.archive) if with_labels else None
     batch_test = partial(keeps_rows_apart, model)
     pairing = Pairing(model, options.state_names, pairs)
-    state = Feedback(model, entries, pairing, runs_model=runs_model)
-    parts = entries, normalizer, options, batch_test, Views(entries, pairing), state
     texts, source = (None, source) if options.tokenizer is None else texts_in(source)
+    # Text is scored in whole sequences, in which each model has its own cache.
+    state = Feedback(model, entries, pairing, runs_model=runs_model and not (texts and with_labels))
+    parts = entries, normalizer, options, batch_test, Views(entries, pairing), state
     if texts:
         return TextStream(texts, *parts, skip_nonfinite=skip_nonfinite, class_names=classes)
     if any(map(text_inputs, entries)) and options.preprocess is None:
