@@ -14,6 +14,7 @@ PRESETS = {
     "int16x8": Preset("int16", "int8"),
     "uint8": Preset("uint8", "uint8"),
     "int16": Preset("int16", "int16"),
+    "w4a8": Preset("int8", "int4"),
     "dynamic": Preset("float32", "int8", is_hybrid=True),
     "w8": Preset("float32", "int8"),
     "w4": Preset("float32", "int4"),

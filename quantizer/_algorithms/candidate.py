@@ -9,6 +9,7 @@ from quantizer._errors import ModelError
 from quantizer._evaluation import Runner
 from quantizer._formats import Content, read_model, write_model
 from quantizer._graph import Copies, Graph, Model, Node, Tensor
+from quantizer._graph.garbage import make_room_for
 from quantizer._numerics import Array, DType
 from quantizer._ops.window import VALID_PADDING
 from quantizer._passes import clean_up, mark_dequantization
@@ -81,6 +82,7 @@ class Built:
 
 def build(candidate: Candidate, add_outputs: Callable[[Model, Plan], None] | None = None) -> Built:
     """Solves the plan of a copy, and edits its graphs to match. Added outputs change none of the choices."""
+    make_room_for(candidate.model)
     candidate = candidate.copy()
     model, plan = candidate.model, candidate.plan
     solve(model, plan)

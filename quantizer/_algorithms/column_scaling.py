@@ -38,7 +38,7 @@ def scale_columns(candidate: Candidate, samples: Sequence[Sample]) -> Candidate 
     def takes_factors(node: Node | None) -> bool:
         if node is None or solved.is_pinned(node) or any(map(solved.is_pinned, tensors_of([node]))):
             return False
-        return node in solved.types and absorbs_factors(node, private, in_float=False)
+        return node in solved.types and absorbs_factors(node, private, is_wide=False)
 
     for graph, own in by_graph(candidate.model, samples).items():
         inputs = [

@@ -18,7 +18,7 @@ from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Node, Tensor, Use
 from quantizer._interpreter.floats import by_graph, is_activation, trace_each
 from quantizer._interpreter.rounding import rounding_params
-from quantizer._numerics import Array, Range
+from quantizer._numerics import Array, DType, Range
 from quantizer._numerics.statistics import Observed
 from quantizer._ops import definition_of
 from quantizer._planning import Plan
@@ -37,7 +37,8 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
         # Of an activation, only the shape counts.
         values = {t: np.broadcast_to(np.float32(0), v.shape) if is_activation(t) else v for t, v in traced}
         pinned = {tensor for tensor in graph.tensors if plan.is_pinned(tensor) or tensor not in plan.observed}
-        absorbing = {node for node in graph.nodes if absorbs_factors(node, private, node not in plan.types)}
+        wide = {node for node in graph.nodes if plan.types.get(node, DType.FLOAT32).bits > 8}
+        absorbing = {node for node in graph.nodes if absorbs_factors(node, private, node in wide)}
         for node in graph.nodes:
             if node in plan.types and node not in absorbing and (roles := definition_of(node).weights):
                 is_own = node.input(roles.position) in private

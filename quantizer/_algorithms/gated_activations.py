@@ -38,7 +38,7 @@ def open_gates(candidate: Candidate, context: Context) -> Applied:
     for graph in entry_graphs(candidate.model):
         for layer in graph.nodes:
             is_layer = plan.types.get(layer, DType.FLOAT32).bits == 8 and absorbs_factors(
-                layer, private, in_float=False
+                layer, private, is_wide=False
             )
             if is_layer and (activation := _gated_activation(graph, layer, plan)):
                 if _open(graph, layer, activation, candidate.plan):
@@ -77,7 +77,8 @@ def _open(graph: Graph, layer: Node, activation: Node, plan: Plan) -> bool:
         return False
     # One scale for the layer is exact here, and takes a sixth of the room of one for each channel.
     plan.choices.granularities[scaling] = "layer"
-    plan.weight_params[scaling] = QParams.of(plan.settings.scheme.weights, weight / DIVISOR_STEPS)
+    weight_type = max(plan.settings.scheme.weights, DType.INT8, key=lambda dtype: dtype.bits)
+    plan.weight_params[scaling] = QParams.of(weight_type, weight / DIVISOR_STEPS)
     if is_hard:
         for position in range(1, len(layer.present_inputs)):
             set_constant(graph, layer, position, layer.input(position).value / 6)

@@ -11,7 +11,7 @@ from quantizer._numerics import DType
 from quantizer._ops import definition_of
 from quantizer._planning import Plan
 from quantizer._planning.plan import WeightFormat
-from quantizer._planning.support import rules_for
+from quantizer._planning.weight_formats import takes_int4
 
 
 def int4_layers(excess: int) -> Algorithm:
@@ -26,7 +26,7 @@ def _halve(candidate: Candidate, context: Context, *, excess: int) -> Applied:
             readers.setdefault(buffer, []).append(node)
     plan = candidate.plan.fresh()
     for nodes in sorted(readers.values(), key=lambda nodes: -_weights(nodes[0])):
-        if excess > 0 and all(_takes_int4(node, solved) for node in nodes):
+        if excess > 0 and all(_can_shrink(node, solved) for node in nodes):
             for node in nodes:
                 plan.requested_weights[node] = WeightFormat(DType.INT4, solved.weights[node].granularity)
             excess -= _weights(nodes[0]) // 2
@@ -38,8 +38,5 @@ def _weights(layer: Node) -> int:
     return math.prod(layer.input(1).shape)
 
 
-def _takes_int4(node: Node, plan: Plan) -> bool:
-    roles, allowed = definition_of(node).weights, rules_for(node, plan).weight_types
-    has_kernel = bool(roles and roles.int4_version) and "int4" in (allowed or ())
-    is_plain = plan.types[node] is plan.weights[node].dtype is DType.INT8
-    return has_kernel and is_plain and not plan.is_pinned(node)
+def _can_shrink(node: Node, plan: Plan) -> bool:
+    return takes_int4(node, plan) and plan.weights[node].dtype is DType.INT8 and not plan.is_pinned(node)

@@ -9,6 +9,8 @@ from quantizer._ops import definition_of
 from quantizer._ops.integer import FUSED_TANH, fused_activation
 from quantizer._passes.editing import is_plain_float, private_producer, replace_node
 
+_TINY = 2e-6  # Up to this, a constant beside a divisor is a guard against zero, and its form does not matter.
+
 
 def split_concatenation_activations(graph: Graph) -> bool:
     """XNNPACK ignores this fused activation, and the builtin kernels refuse it.
@@ -73,8 +75,6 @@ def lower_for_int16(graph: Graph) -> bool:
 
     SQUARED_DIFFERENCE(a, b)    =>    d = SUB(a, b);  MUL(d, d)
     SQUARE(a),  POW(a, 2)       =>    MUL(a, a)
-    DIV(a, SQRT(v))             =>    MUL(a, RSQRT(v))
-    DIV(a, constant)            =>    MUL(a, 1 / constant)
     """
     changed = False
     for node in graph.nodes:
@@ -86,16 +86,67 @@ def lower_for_int16(graph: Graph) -> bool:
             replace_node(graph, node, subtract, Node("MUL", (difference, difference), node.outputs))
         elif is_square(node) and node.op != "MUL":
             replace_node(graph, node, Node("MUL", (node.input(0), node.input(0)), node.outputs))
-        elif node.op == "DIV" and (root := private_producer(graph, node.input(1), ("SQRT",))):
-            inverse = root.output.clone(name=f"{root.name}/inverse")
-            multiply = Node("MUL", (node.input(0), inverse), node.outputs, dict(node.options))
-            replace_node(graph, node, Node("RSQRT", root.inputs, (inverse,)), multiply)
-        elif node.op == "DIV" and has_inverse(divisor := node.input(1)):
-            inverse = Tensor.constant(f"{node.name}/inverse", 1 / divisor.value, DType.FLOAT32)
-            replace_node(graph, node, Node("MUL", (node.input(0), inverse), node.outputs, dict(node.options)))
         else:
             continue
         changed = True
+    return changed
+
+
+def lower_divisions(graph: Graph) -> bool:
+    """DIV has no integer kernel that can be trusted.
+
+    DIV(a, constant)               =>    MUL(a, 1 / constant)
+    DIV(a, SQRT(v))                =>    MUL(a, RSQRT(v))
+    DIV(a, MAXIMUM(SQRT(v), e))    =>    MUL(a, RSQRT(ADD(v, e * e)))        as in an L2 norm
+    """
+    changed = False
+    for node in graph.nodes:
+        if node.op != "DIV" or node.output.dtype is not DType.FLOAT32:
+            continue
+        if has_inverse(divisor := node.input(1)):
+            inverse, steps = Tensor.constant(f"{node.name}/inverse", 1 / divisor.value, DType.FLOAT32), []
+        elif steps := _inverse_root(graph, divisor):
+            inverse = steps[-1].output
+        else:
+            continue
+        replace_node(
+            graph, node, *steps, Node("MUL", (node.input(0), inverse), node.outputs, dict(node.options))
+        )
+        changed = True
+    return changed
+
+
+def _inverse_root(graph: Graph, divisor: Tensor) -> list[Node]:
+    source, floor = guarded(divisor)
+    root = private_producer(graph, source, ("SQRT",))
+    if root is None or source.shape != divisor.shape:
+        return []
+    squares, steps = root.input(0), []
+    if floor:
+        constant = Tensor.constant(f"{root.name}/floor", [floor**2], DType.FLOAT32)
+        steps.append(
+            Node("ADD", (squares, constant), (squares := squares.clone(name=f"{root.name}/guarded"),))
+        )
+    return [*steps, Node("RSQRT", (squares,), (source.clone(name=f"{root.name}/inverse"),))]
+
+
+def guarded(divisor: Tensor) -> tuple[Tensor, float]:
+    """What lies behind a tiny floor or addend that only keeps a divisor from zero, with that constant."""
+    node = divisor.producer
+    if node and node.op in ("MAXIMUM", "ADD") and not node.options.get("fused_activation_function"):
+        for source, floor in (node.present_inputs, node.present_inputs[::-1]):
+            if is_plain_float(floor) and 0 < floor.value.min(initial=1) == floor.value.max(initial=0) < _TINY:
+                return source, float(floor.value.max())
+    return divisor, 0.0
+
+
+def drop_idle_magnitudes(graph: Graph) -> bool:
+    """x -> ABS -> square    =>    x -> square"""
+    changed = False
+    for node in filter(is_square, graph.nodes):
+        if (before := node.input(0).producer) and before.op == "ABS" and node.output.dtype is DType.FLOAT32:
+            graph.rewire(node, inputs=[before.input(0) if t is before.output else t for t in node.inputs])
+            changed = True
     return changed
 
 

@@ -8,7 +8,6 @@ from quantizer import _graph
 from quantizer._calibration.fingerprint import Fingerprint, fingerprint
 from quantizer._errors import ModelError
 from quantizer._files import StrPath
-from quantizer._numerics import DType
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.observing import BYTES_FOR_OBSERVING, bytes_to_observe
 from quantizer._pipeline.preparation import prepare
@@ -46,7 +45,7 @@ def _settings_that_differ(target: Target) -> Iterator[Settings]:
     seen = set()
     for name, fallback in product(target.schemes, FALLBACKS.values()):
         settings = Settings(fallback=fallback, scheme=SCHEMES[name], target=target)
-        key = settings.scheme.activations, settings.widest is DType.INT16
+        key = settings.scheme.activations, settings.widest
         if settings.scheme.needs_data and key not in seen:
             seen.add(key)
             yield settings

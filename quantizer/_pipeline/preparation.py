@@ -6,8 +6,9 @@ from quantizer._formats import convert_model
 from quantizer._numerics import DType
 from quantizer._ops import Trait, has_trait
 from quantizer._passes import legalize, prepare_for_quantizing
+from quantizer._passes.composites import inline_composites
 from quantizer._passes.recurrent import lower_recurrent
-from quantizer._passes.targeting import rewrite_for_target, write_static_shapes
+from quantizer._passes.targeting import rewrite_for_integers, rewrite_for_target, write_static_shapes
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.optimize import evaluate_constant
 from quantizer._planning import Scheme, Settings
@@ -22,6 +23,8 @@ def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
     module = loaded.module.copy()
     convert_model(module, settings.target.format)
     legalize(module)
+    if settings.widest is not DType.FLOAT32:
+        inline_composites(module)
     write_static_shapes(module, settings.target, observe_shapes)
     prepare_for_quantizing(
         module,
@@ -30,6 +33,8 @@ def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
         min_bits=_fewest_bits_to_expand(settings.scheme),
     )
     lower_recurrent(module, settings.target, settings.scheme.activations, is_streaming=has_state(module))
+    if settings.widest is not DType.FLOAT32:
+        rewrite_for_integers(module)
     rewrite_for_target(module, settings.target, settings.scheme.activations)
     return module
 

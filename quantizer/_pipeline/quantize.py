@@ -16,6 +16,7 @@ from quantizer._notices import logged
 from quantizer._passes.recurrent import unrolling_notices
 from quantizer._pipeline.budget import estimates_of, limits_of, missed_limits
 from quantizer._pipeline.checking import Check
+from quantizer._pipeline.default_scheme import with_fastest_scheme
 from quantizer._pipeline.gathering import (
     Calibration,
     calibration_for,
@@ -32,7 +33,7 @@ from quantizer._pipeline.task_libraries import suit_task_libraries
 from quantizer._pipeline.tuning import Tuner, Tuning
 from quantizer._pipeline.verdict import verdict_on, verdict_without_data
 from quantizer._pipeline.warnings import missed_goal, warnings_on
-from quantizer._planning import Plan, cut_masks, needs_data
+from quantizer._planning import Plan, cut_masks, even_out_variances, lower_counts, needs_data
 from quantizer._recipes import Choices
 from quantizer._reporting import Report
 from quantizer._runtime.control import has_state
@@ -44,6 +45,7 @@ def quantize(
     original: ModelFile, calib: Any, saved: Sequence[Saved], request: Request
 ) -> tuple[Built, Report, list[Path]]:
     """Also gives the files that were read."""
+    request = with_fastest_scheme(original.module, request)
     settings, aim, effort, has_ranges = request.settings, request.aim, request.effort, bool(request.ranges)
     module = prepare(original, settings)
     choices = request.recipe.choices(original.module, module)
@@ -57,6 +59,8 @@ def quantize(
     plan = Plan(settings, trained or calibration.observed, choices=choices)
     suit_task_libraries(module, plan)
     cut_masks(module, plan)
+    lower_counts(module, plan)
+    even_out_variances(module, plan)
     check, unsteady = _check_on(calibration, module, open_reference, saved, request)
 
     market = Market(settings.target.prices, request.budget, len(original.content))

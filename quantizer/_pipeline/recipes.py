@@ -17,7 +17,7 @@ class Recipe:
 
     def __init__(self, source: RecipeSource | None) -> None:
         self.files = [Path(source)] if isinstance(source, str | os.PathLike) else []
-        self._loaded = None
+        self.is_given, self._loaded = source is not None, None
         if source is not None:
             from quantizer._recipes.reading import read_recipe
 

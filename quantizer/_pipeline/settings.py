@@ -57,12 +57,14 @@ def choose_settings(
     ):
         if value is not None:
             check_choice(option, value, tuple(choices))
+    is_default = not any((scheme, granularity, fallback, io_type, input_type, output_type))
     profile = load_target(default_target(model_format) if target is None else target)
     chosen = SCHEMES[scheme or profile.defaults.scheme]
     if chosen.name not in profile.schemes:
         is_implied = target is None and model_format == "circle"
+        cause = ", since it has no kernels for int4 weights on int8 data" * (chosen.name == "w4a8")
         raise OptionError(
-            f"{profile.name} cannot run the scheme {chosen.name}: it runs {', '.join(profile.schemes)}"
+            f"{profile.name} cannot run the scheme {chosen.name}{cause}: it runs {', '.join(profile.schemes)}"
             + ". A Circle model stays Circle: for a TFLite file, give --target litert" * is_implied
         )
     _check_weights(chosen, profile, granularity, block_size)
@@ -81,7 +83,15 @@ def choose_settings(
     ends = [IO_TYPES[name] if name else default for name in asked]
     open_sides = tuple(side for side, name in zip(("input", "output"), asked, strict=True) if not name)
     return Settings(
-        FALLBACKS[fallback], granularity, ends[0], ends[1], chosen, profile, block_size or 0, open_sides
+        FALLBACKS[fallback],
+        granularity,
+        ends[0],
+        ends[1],
+        chosen,
+        profile,
+        block_size or 0,
+        open_sides,
+        is_default,
     )
 
 
@@ -90,7 +100,7 @@ def _check_weights(scheme: Scheme, target: Target, granularity: str | None, bloc
         raise OptionError("TFLite's uint8 weights are per-tensor, so the granularity cannot be channel")
     if block_size is None:
         return
-    if scheme.weights is not DType.INT4 or granularity == "layer":
+    if scheme.name != "w4" or granularity == "layer":
         raise OptionError("a block size goes with the scheme w4, and not with the granularity layer")
     if not isinstance(block_size, int) or block_size <= 0 or block_size % _BLOCK_MULTIPLE:
         raise OptionError(

@@ -30,7 +30,7 @@ from quantizer._tuning.scorer import HoldoutScorer
 from quantizer._tuning.search import Outcome, search, with_types
 from quantizer._tuning.trading import trade
 from quantizer._tuning.tuner import Trial, Tuned, tune
-from quantizer._tuning.weight_ranking import rank_weight_precisions
+from quantizer._tuning.weight_ranking import rank_from_int4, rank_weight_precisions
 
 _log = logging.getLogger(__name__)
 EFFORTS = ("fast", "default", "max")
@@ -279,7 +279,8 @@ class Tuner:
 
 def _ranking(tuned: Tuned, context: Context) -> list[Types]:
     plan = tuned.candidate.solved()
-    ranking_of = rank_precisions if plan.settings.scheme.needs_data else rank_weight_precisions
+    static = rank_from_int4 if plan.settings.scheme.weights.bits < 8 else rank_precisions
+    ranking_of = static if plan.settings.scheme.needs_data else rank_weight_precisions
     effects = measure_effects(tuned.candidate, plan, context, corrects_biases=bool(tuned.fit.biases))
     return ranking_of(tuned.candidate.model, plan, effects)
 

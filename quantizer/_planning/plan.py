@@ -31,6 +31,7 @@ class Settings:
     target: Target = field(default_factory=lambda: load_target("litert"), hash=False, repr=False)
     block_size: int = 0  # Of w4 weights, if they come in blocks.
     open_sides: tuple[str, ...] = ()  # "input" and "output", unless the user chose their type.
+    is_default: bool = False  # The user chose nothing but the target.
 
     @property
     def widest(self) -> DType:

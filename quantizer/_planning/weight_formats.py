@@ -45,8 +45,9 @@ def _preset_format(node: Node, plan: Plan) -> WeightFormat | None:
         return None
     choices, settings = plan.choices, plan.settings
     granularity = choices.granularities.get(node, settings.granularity)
+    is_int4 = scheme.weights is DType.INT4 and node not in choices.named
     # A scale takes 12 bytes of the file, so on the few weights of such a channel 4 bits save little.
-    if scheme.weights is DType.INT4 and node.op == "DEPTHWISE_CONV_2D" and node not in choices.named:
+    if is_int4 and (node.op == "DEPTHWISE_CONV_2D" or (node in plan.types and not takes_int4(node, plan))):
         return WeightFormat(DType.INT8, granularity)
     block_size = choices.block_sizes.get(node, 0 if node in choices.granularities else settings.block_size)
     return WeightFormat(scheme.weights, granularity, block_size, scheme.is_hybrid)
@@ -66,12 +67,19 @@ def _scheme_of(node: Node, plan: Plan) -> Scheme | None:
 
 
 def _has_integer_kernel(node: Node, weights: DType, plan: Plan) -> bool:
-    activations, roles = plan.types[node], definition_of(node).weights
-    if roles and (activations, weights) == (DType.INT8, DType.INT4):
-        return bool(roles.int4_version) and node.input(roles.position).is_constant
+    activations = plan.types[node]
+    if weights is DType.INT4:
+        return takes_int4(node, plan)
     schemes = (SCHEMES[name] for name in plan.settings.target.schemes)
     usual = integer_scheme(activations, plan.settings.target)
     return any((each.activations, each.weights) == (activations, weights) for each in (usual, *schemes))
+
+
+def takes_int4(node: Node, plan: Plan) -> bool:
+    """Whether a layer with integer activations has a kernel for such weights."""
+    roles, allowed = definition_of(node).weights, rules_for(node, plan).weight_types
+    has_kernel = bool(roles and roles.int4_version and node.input(roles.position).is_constant)
+    return has_kernel and plan.types[node] is DType.INT8 and "int4" in (allowed or ())
 
 
 def float_constants(node: Node) -> list[Constant]:

@@ -14,6 +14,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from quantizer._errors import ModelError
 from quantizer._formats import Content, for_litert, write_model
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
+from quantizer._graph.garbage import make_room_for
 from quantizer._graph.model import copy_node
 from quantizer._graph.node import tensors_of
 from quantizer._numerics import Array, DType, Shape
@@ -176,7 +177,8 @@ class LiteRTBackend:
     def _first_run(
         self, region: Region, inputs: Sequence[Array], lent: Container[int]
     ) -> tuple[_Session, list[Array]]:
-        content = write_model(guarded(model_of(region, [value.shape for value in inputs])))
+        make_room_for(model := model_of(region, [value.shape for value in inputs]))
+        content = write_model(guarded(model))
         *preferred, last = self._resolvers(region)
         for resolver in preferred:
             try:

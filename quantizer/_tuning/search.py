@@ -26,6 +26,9 @@ def with_types(candidate: Candidate, types: Types, *, as_recipe: bool = False) -
         plan.choices.types.update(types)
     else:
         plan.requested |= {node: (_BY_NAME[name], _REASON) for node, name in types.items()}
+        plan.choices.types.update(
+            {node: name for node, name in types.items() if name == "int8"}
+        )  # From w4a8.
     return Candidate(candidate.model, plan)
 
 

@@ -67,6 +67,16 @@ def transformer(seed=0):
     return net, net.build(normalized(x, 4))
 
 
+def loud_neurons(net, x, is_gated=False):
+    """A feed-forward block. Two of its neurons are 50 times as loud as the rest, and matter no more."""
+    gains = np.where(np.arange(256) % 128 == 7, 50, 1.0)
+    first = net.op(
+        "FULLY_CONNECTED", x, net.rng.normal(0, 0.25, (256, 16)) * gains[:, None], None, keepNumDims=True
+    )
+    hidden = net.op("MUL", net.op("GELU", first), net.dense(x, 256)) if is_gated else net.op("GELU", first)
+    return net.op("FULLY_CONNECTED", hidden, net.rng.normal(0, 0.1, (16, 256)) / gains, np.ones(16) / 10)
+
+
 def single(layer, *shape):
     net = Net()
     return net, net.build(layer(net, net.input(*shape)))

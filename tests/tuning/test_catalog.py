@@ -11,9 +11,10 @@ from quantizer._algorithms.catalog import ALGORITHMS
 from quantizer._pipeline import tuning
 from quantizer._targets import load_target
 from quantizer._tuning.prices import FREE
+from tests.support.encoders import attention
 from tests.support.judges import worst_sqnr
 from tests.support.recurrent import lstm
-from tests.support.tuning import correlated, single, transformer, uneven_block
+from tests.support.tuning import correlated, loud_neurons, single, transformer, uneven_block
 
 FOR_FREE = replace(load_target("litert"), prices=FREE)  # These models are too small to pay for anything.
 
@@ -60,6 +61,8 @@ CASES = {
     "residual streams": (lambda: single(residual_stream, 6, 16), 60, "int8"),
     "cross-layer equalization": (uneven_block, 60, "int8"),
     "gated activations": (lambda: uneven_block(lambda net, x: net.op("HARD_SWISH", x)), 60, "int8"),
+    "outlier neurons": (lambda: single(loud_neurons, 1, 8, 16), 30, "int8"),
+    "centred attention": (lambda: single(partial(attention, offset=8), 1, 12, 16), 30, "int8"),
     "SmoothQuant": (transformer, 60, "int8"),
     "MSE clipping": (
         lambda: single(lambda net, x: net.op("TANH", net.dense(x, 64, scale=12)), 4, 2),

@@ -168,8 +168,8 @@ class Channels:
         return number
 
 
-def absorbs_factors(node: Node, private: Container[Tensor], in_float: bool) -> bool:
-    """A layer with weights of its own, or a float MUL by one constant for each channel."""
+def absorbs_factors(node: Node, private: Container[Tensor], is_wide: bool) -> bool:
+    """A layer with weights of its own, or a float or int16 MUL by one constant for each channel."""
     definition = definition_of(node)
     if definition.weights and definition.data == (0,):
         bias = node.optional_input(definition.weights.bias_position)
@@ -178,7 +178,7 @@ def absorbs_factors(node: Node, private: Container[Tensor], in_float: bool) -> b
         )
     return (
         node.op == "MUL"
-        and in_float
+        and is_wide
         and is_activation(node.input(0))
         and is_plain_float(node.input(1))
         and node.input(1).shape == node.input(0).dimensions[-1:] != ()

@@ -7,7 +7,7 @@ from itertools import chain
 
 from quantizer._graph import Buffer, Graph, Model, Node
 from quantizer._numerics import DType
-from quantizer._passes import cleanup, reshapes
+from quantizer._passes import cleanup, legalization, reshapes
 from quantizer._passes.driver import finish_edit, run_passes
 from quantizer._passes.editing import replace_node
 from quantizer._passes.fake_quantization import retype_conversions
@@ -15,13 +15,20 @@ from quantizer._passes.pipelines import simplify
 from quantizer._passes.shapes import KnownShapes
 from quantizer._passes.targeting import arithmetic, layers, movement, ranks
 from quantizer._passes.targeting.builder import NotApplicableError, RewriteBuilder
-from quantizer._passes.targeting.normalization import normalize_by_l2
+from quantizer._passes.targeting.normalization import centre_first, normalize_by_l2
 from quantizer._targets import Target, host_violation, load_target, obstacle_to
 
 _FAMILIES = ranks.REWRITES, arithmetic.REWRITES, layers.REWRITES, movement.REWRITES
 REWRITES = {op: [each for family in _FAMILIES for each in family.get(op, ())] for op in chain(*_FAMILIES)}
 # LiteRT works shapes out anew, so a file that runs may store ones that its operators cannot have.
 _IMPOSSIBLE_SHAPES = (ValueError, IndexError, ZeroDivisionError)
+
+
+def rewrite_for_integers(model: Model) -> None:
+    """For a simplified float model in which no operator may stay float."""
+    lowering = [legalization.drop_idle_magnitudes, legalization.lower_divisions, centre_first]
+    if run_passes(model, [*lowering, cleanup.remove_dead_code]):
+        simplify(model)
 
 
 def rewrite_for_target(model: Model, target: Target, dtype: DType) -> None:

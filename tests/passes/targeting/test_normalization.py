@@ -4,8 +4,9 @@ import pytest
 
 from quantizer._formats import read_model, write_model
 from quantizer._numerics import DType
-from quantizer._passes.targeting import rewrite_for_target
+from quantizer._passes.targeting import rewrite_for_integers, rewrite_for_target
 from quantizer._targets import load_target
+from tests.support.encoders import torch_norm
 from tests.support.judges import LiteRT, Parsed, decode, sqnr
 from tests.support.layers import Micro
 from tests.support.net import RELU, Net
@@ -63,6 +64,7 @@ FORMS = {
     "by division": by_division,
     "by raw moments": by_raw_moments,
     "root mean square": root_mean_square,
+    "with flat statistics": lambda net: torch_norm(net, net.input(1, 5, 16), EPSILON),
 }
 
 
@@ -84,6 +86,18 @@ def test_a_normalization_runs_in_int8(form):
     (codes,) = Micro(result).raw([ends.encoded(0, samples[0][0])])
     actual = decode(codes, ends.interpreter.get_output_details()[0])
     assert sqnr(LiteRT(content).raw(samples[0])[0], actual) > 28
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_for_integers_the_mean_is_taken_off_first(form):
+    net = Net()
+    content = net.build(FORMS[form](net))
+    rewrite_for_integers(model := read_model(content))
+    assert_same_results(content, write_model(model), [[x + 0.5] for (x,) in net.samples(2)])
+    parsed = Parsed(write_model(model))
+    (product,) = (each for each in parsed.operators if parsed.one("RSQRT").output in each.inputs)
+    before = parsed.producer(product.inputs[0])
+    assert product.name == "MUL" and (before is None if form == "root mean square" else before.name == "SUB")
 
 
 def uncentred(net):
