@@ -16,6 +16,7 @@ from quantizer._evaluation.detection.detectors import Decoder
 from quantizer._evaluation.detection.naming import TaskChoice
 from quantizer._files import StrPath
 from quantizer._graph.garbage import collect_rarely, restoring_collector
+from quantizer._parallel.blas import serial_blas
 from quantizer._parallel.workers import Workers
 from quantizer._pipeline import quantize as pipeline
 from quantizer._pipeline.budget import choose_budget
@@ -136,7 +137,7 @@ def quantize(
     )
     collect_rarely(original.module)
     refuse_if_quantized(original.module, settings.target)
-    with showing_progress(progress):
+    with showing_progress(progress), serial_blas(original.module):
         file, summary, inputs = pipeline.quantize(original, calib, open_statistics(stats, original), request)
     result = Result(file.content, summary, inputs, original.bundle)
     if summary.problems:
