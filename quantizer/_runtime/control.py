@@ -1,4 +1,4 @@
-"""Control flow and resource variables, which the runtime steps through itself."""
+"""Control flow and resource variables, stepped through in Python where generated code cannot take them in."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,6 +15,10 @@ from quantizer._runtime.reference import run_in_turn
 
 _OPERATORS = (*CALLS, *ACCESSES, "CALL_ONCE", "VAR_HANDLE")
 MAX_ITERATIONS = 100_000  # Of one run of a loop, with those of the loops within it.
+
+
+def endless(loop: Node) -> ModelError:
+    return ModelError(f"{loop} did not end within the limit of {MAX_ITERATIONS:,} iterations")
 
 
 def obstacle_to_stepping(model: Model) -> str:
@@ -61,7 +65,7 @@ class ControlBackend:
             while self._call(node.body("cond_subgraph_index"), values)[0].item():
                 self._iterations += 1
                 if self._iterations > MAX_ITERATIONS:
-                    raise ModelError(f"{node} did not end within the limit of {MAX_ITERATIONS:,} iterations")
+                    raise endless(node)
                 values = self._call(node.body("body_subgraph_index"), values)
         finally:
             self._open_loops -= 1

@@ -2,16 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
 from quantizer._errors import ModelError
 from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor, entry_points
 from quantizer._numerics import Array
+from quantizer._ops.control import CALLS
 from quantizer._passes import mark_dequantization
 from quantizer._runtime.constants import expands_constant, is_static, static_value
 from quantizer._runtime.control import ControlBackend, has_state, obstacle_to_stepping
-from quantizer._runtime.partition import Backend, Placement, Region, Step, choose_backend, group_regions
+from quantizer._runtime.partition import (
+    Backend,
+    InliningBackend,
+    Placement,
+    Region,
+    Step,
+    choose_backend,
+    group_regions,
+    in_order_of,
+    region_of,
+)
 
 Observer = Callable[[Array], None]
 
@@ -48,7 +60,9 @@ class Executor:
         return lambda inputs: [np.array(value, order="C") for value in self.call(graph, inputs)]
 
     def call(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-        program = self.programs[graph]
+        return self._run(self.programs[graph], graph, inputs)
+
+    def _run(self, program: GraphProgram, graph: Graph | Region, inputs: Sequence[Array]) -> list[Array]:
         values = dict(program.constants)
         self._record(values, graph.inputs, inputs)
         for _, region, step in program.steps:
@@ -86,6 +100,39 @@ class Executor:
             if backend is self._control:
                 for body in node.called_graphs():
                     self._prepare(body)
+        for backend in self._backends:
+            if (
+                isinstance(backend, InliningBackend)
+                and not self._observers
+                and self._control in chosen.values()
+            ):
+                self._inline_calls(graph, backend)
+
+    def _inline_calls(self, graph: Graph, backend: InliningBackend) -> None:
+        """Calls whose bodies the backend runs whole become one region with its nodes around them."""
+        program = self.programs[graph]
+
+        def is_native(step: tuple[Backend, Region, Step]) -> bool:
+            return step[0] is backend or (step[0] is self._control and all(map(is_inlined, step[1].nodes)))
+
+        def is_inlined(node: Node) -> bool:
+            steps = (step for body in node.called_graphs() for step in self.programs[body].steps)
+            return node.op in CALLS and all(step[0] is backend for step in steps)
+
+        steps = []
+        for are_native, run in groupby(program.steps, is_native):
+            parts = list(run)
+            if not are_native or all(part[0] is backend for part in parts):
+                steps += parts
+                continue
+            region = region_of(graph, [node for part in parts for node in part[1].nodes])
+            region = in_order_of(graph, region) if len(parts) == len(program.steps) else region
+            stepping = self._stepping(GraphProgram(program.constants, parts), region)
+            steps.append((backend, region, backend.compile_with_calls(region, stepping)))
+        self.programs[graph] = GraphProgram(program.constants, steps)
+
+    def _stepping(self, program: GraphProgram, region: Region) -> Step:
+        return lambda inputs: [np.array(value, order="C") for value in self._run(program, region, inputs)]
 
 
 def _initial_value(tensor: Tensor) -> Array:

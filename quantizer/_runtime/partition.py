@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Array
@@ -41,6 +41,15 @@ class Backend(Protocol):
     def compile(self, region: Region) -> Step: ...
 
 
+@runtime_checkable
+class InliningBackend(Backend, Protocol):
+    def compile_with_calls(self, region: Region, stepping: Step) -> Step:
+        """For its own nodes, and for loops, branches and composites whose bodies hold no others.
+
+        `stepping` gives the same results, and serves the shapes for which it finds no better way.
+        """
+
+
 @dataclass(frozen=True)
 class Placement:
     node: Node
@@ -66,12 +75,15 @@ def group_regions(
     regions = []
     for backend, run in groupby(chosen, chosen.__getitem__):
         region = region_of(graph, list(run), is_watched)
-        if len(region.nodes) == len(chosen):  # In the graph's order, the executor has nothing to rearrange.
-            region = Region(
-                region.nodes, _ordered(region.inputs, graph.inputs), _ordered(region.outputs, graph.outputs)
-            )
-        regions.append((backend, region))
+        regions.append((backend, in_order_of(graph, region) if len(region.nodes) == len(chosen) else region))
     return regions
+
+
+def in_order_of(graph: Graph, region: Region) -> Region:
+    """For a region that is the whole graph. The executor then has nothing to rearrange."""
+    return Region(
+        region.nodes, _ordered(region.inputs, graph.inputs), _ordered(region.outputs, graph.outputs)
+    )
 
 
 def region_of(graph: Graph, nodes: list[Node], is_watched: Callable[[Tensor], bool] | None = None) -> Region:

@@ -55,9 +55,10 @@ def test_a_loop_may_reach_the_limit_and_not_pass_it(device, monkeypatch):
     assert run(50) == 50
 
 
-def test_loops_within_a_loop_count_towards_its_limit(monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_loops_within_a_loop_count_towards_its_limit(device, monkeypatch):
     monkeypatch.setattr(control, "MAX_ITERATIONS", 50)
-    run = counter("reference", inner=9)
+    run = counter(device, inner=9)
     assert run(5) == 5
     with pytest.raises(quantizer.ModelError, match="did not end within the limit of 50 iterations"):
         run(6)

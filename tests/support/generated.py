@@ -6,6 +6,7 @@ from quantizer._runtime import Executor, LiteRTBackend
 from quantizer._runtime.codegen import GeneratedBackend
 from quantizer._runtime.reference import ReferenceBackend
 from quantizer._runtime.schedule import infer_shapes, schedule
+from quantizer._runtime.schedule.calls import inline_calls
 
 
 def executor_for(content, **options):
@@ -24,7 +25,7 @@ def schedules(content):
     """One for each region of generated code in the first subgraph, for the stored shapes."""
     model, executor = executor_for(content)
     regions = [
-        region
+        inline_calls(region)
         for backend, region, _ in executor.programs[model.graphs[0]].steps
         if backend.name == "generated"
     ]

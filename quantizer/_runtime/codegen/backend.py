@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from quantizer._errors import ModelError
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import DType, QParams, Shape
 from quantizer._runtime.codegen.isa import Isa, host_isa
@@ -13,7 +14,8 @@ from quantizer._runtime.codegen.program import Program
 from quantizer._runtime.partition import Region, Step, StepByShape
 from quantizer._runtime.reference import numpy_kernel, run_in_turn
 from quantizer._runtime.schedule import infer_shapes, refusal, schedule
-from quantizer._runtime.schedule.support import data_positions
+from quantizer._runtime.schedule.calls import inline_calls
+from quantizer._runtime.schedule.support import Kind, data_positions, kind_of
 
 _SHAPES_KEPT = 8  # Compiled programs for each region, for models whose input shapes vary.
 
@@ -46,9 +48,23 @@ class GeneratedBackend:
 
         return StepByShape(step_for)
 
+    def compile_with_calls(self, region: Region, stepping: Step) -> Step:
+        @lru_cache(_SHAPES_KEPT)
+        def step_for(*shapes: Shape) -> Step:
+            try:
+                program = self.program(inline_calls(region), shapes)
+            except (
+                ModelError
+            ):  # Shapes vary, or a branch does not fit them. If that is a fault, stepping meets it.
+                return stepping
+            return program.as_step() if program else stepping
+
+        return StepByShape(step_for)
+
 
 def _data_shapes(node: Node, shapes: dict[Tensor, Shape]) -> list[Shape]:
-    return [shapes[tensor] for tensor in (*map(node.input, data_positions(node)), *node.outputs)]
+    data = node.present_inputs if kind_of(node) is Kind.CONTROL else map(node.input, data_positions(node))
+    return [shapes[tensor] for tensor in (*data, *node.outputs)]
 
 
 @cache

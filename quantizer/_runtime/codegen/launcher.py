@@ -2,6 +2,7 @@
 
 A job is the address of its steps, their count, scratch memory, the size of each thread's share of
 it, and the board. A step is a kernel, its operands, its task count, and whether to share it.
+A step without a kernel is a jump: the address of a condition, and the step that follows unless it holds.
 
 The board is where the caller offers a step's tasks. It takes them from the front and the helpers
 from the back, so each tends to get the part of an image that is already in its cache. Nobody waits
@@ -87,7 +88,7 @@ entry:
   store atomic ptr %job, ptr %job_at monotonic, align 8
   br label %next
 next:
-  %index = phi i64 [0, %entry], [%following, %alone], [%following, %wait]
+  %index = phi i64 [0, %entry], [%following, %alone], [%following, %wait], [%chosen, %jump]
   %more = icmp ult i64 %index, %count
   br i1 %more, label %start, label %done
 start:
@@ -95,11 +96,21 @@ start:
   %step = getelementptr %Step, ptr %steps, i64 %index
   %s = load %Step, ptr %step
   %tasks = extractvalue %Step %s, 2
+  %kernel = extractvalue %Step %s, 0
+  %is_jump = icmp eq ptr %kernel, null
+  br i1 %is_jump, label %jump, label %call
+jump:
+  %condition_at = extractvalue %Step %s, 1
+  %condition = load i8, ptr %condition_at
+  %holds = icmp ne i8 %condition, 0
+  %chosen = select i1 %holds, i64 %following, i64 %tasks
+  br label %next
+call:
   %shared = extractvalue %Step %s, 3
   %is_shared = icmp ne i64 %shared, 0
   br i1 %is_shared, label %offer, label %alone
 alone:
-  %task = phi i64 [0, %start], [%later, %alone]
+  %task = phi i64 [0, %call], [%later, %alone]
   call void @perform(ptr %step, ptr %job, i64 0, i64 %task)
   %later = add i64 %task, 1
   %again = icmp ult i64 %later, %tasks

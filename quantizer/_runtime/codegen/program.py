@@ -7,16 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantizer._errors import ModelError
-from quantizer._graph import Tensor
+from quantizer._graph import Node, Tensor
 from quantizer._numerics import Array
 from quantizer._runtime.codegen.ir import Kernel
 from quantizer._runtime.codegen.isa import Isa
 from quantizer._runtime.codegen.jit import Library
 from quantizer._runtime.codegen.kernels import kernels_for
 from quantizer._runtime.codegen.launcher import Team
+from quantizer._runtime.control import endless
 from quantizer._runtime.partition import Step
 from quantizer._runtime.schedule import Group, Schedule
 from quantizer._runtime.schedule.arena import aligned_zeros
+from quantizer._runtime.schedule.lowering import origin_of
+
+_FALSE = np.zeros(1, np.bool_)
 
 
 class Program:
@@ -27,17 +31,28 @@ class Program:
         self._groups: list[Group] = []  # One for each step.
         self._faults: list[tuple[Group, Array]] = []
 
-        steps, sources, scratch_bytes = [], {}, 0
+        steps: list[
+            tuple[Kernel | Node, int]
+        ] = []  # Kernels and jumps, each with the address of its operands.
+        labels: dict[Node, int] = {}
         for group in schedule.groups:
-            for kernel in kernels_for(group, schedule, isa, team.threads):
-                steps.append((kernel.name, self._bind(group, kernel), kernel.tasks))
-                sources[kernel.name] = kernel.source
-                scratch_bytes = max(scratch_bytes, kernel.scratch_bytes)
-        self._library = Library(sources, isa)
+            node = group.nodes[0]
+            if node.op == "LABEL":
+                labels[node] = len(steps)
+            elif node.op == "JUMP":
+                steps.append((node, (self._view(node.input(0)) if node.inputs else _FALSE).ctypes.data))
+                self._groups.append(group)
+            else:
+                steps += [(k, self._bind(group, k)) for k in kernels_for(group, schedule, isa, team.threads)]
+        kernels = [kernel for kernel, _ in steps if isinstance(kernel, Kernel)]
+        scratch_bytes = max((kernel.scratch_bytes for kernel in kernels), default=0)
+        self._library = Library({kernel.name: kernel.source for kernel in kernels}, isa)
         self._steps = np.array(
             [
-                (self._library.address(name), table, tasks, tasks > 1 < team.threads)
-                for name, table, tasks in steps
+                (self._library.address(step.name), address, step.tasks, step.tasks > 1 < team.threads)
+                if isinstance(step, Kernel)
+                else (0, address, labels[step.options["label"]], False)
+                for step, address in steps
             ],
             np.uint64,
         ).reshape(-1, 4)
@@ -91,8 +106,10 @@ class Program:
         failed = [group for group, fault in self._faults if fault[0]]
         for _, fault in self._faults:
             fault[0] = 0
+        if misreading := [group.nodes[0] for group in failed if group.nodes[0].op != "COUNT"]:
+            raise ModelError(f"{misreading[0]} cannot run: an index is out of range")
         if failed:
-            raise ModelError(f"{failed[0].nodes[0]} cannot run: an index is out of range")
+            raise endless(origin_of(failed[0].nodes[0]))
 
     def time_groups(self, inputs: Sequence[Array], repeats: int) -> dict[Group, float]:
         """The best time of each group in seconds. They run in their order, so caches are as they will be."""

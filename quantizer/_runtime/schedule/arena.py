@@ -46,14 +46,17 @@ def plan_arena(region: Region, groups: list[Group], shapes: Mapping[Tensor, Shap
     """Also drops from the groups each copy that placing one tensor inside another makes needless."""
     sizes = {tensor: math.prod(shape) * tensor.dtype.numpy.itemsize for tensor, shape in shapes.items()}
     for group in groups:
-        if group.head and kind_of(group.head) is Kind.RESHAPE:
+        if group.head and group.moves_data and kind_of(group.head) is not Kind.MOVEMENT:
             group.copies = [
                 Copy(group.head.input(0), group.head.output, 0, 0, math.prod(shapes[group.head.output]), [])
             ]
 
     def planned(nests_parts: bool) -> tuple[Arena, list[list[Copy]]]:
         nesting = _Nesting(sizes, nests_parts)
-        copies = [[copy for copy in group.copies if not nesting.absorbs(copy)] for group in groups]
+        copies = [
+            [copy for copy in group.copies if group.nodes[0].op == "ASSIGN" or not nesting.absorbs(copy)]
+            for group in groups
+        ]
         return _lay_out(region, groups, sizes, nesting), copies
 
     # A part keeps its whole alive. Where that costs memory, it is copied after all.
@@ -78,6 +81,10 @@ def _lay_out(region: Region, groups: list[Group], sizes: Mapping[Tensor, int], n
     for tensor, time in used:
         block = nesting.place(tensor)[0]
         lifetimes[block] = lifetimes.get(block, (time,))[0], time
+    for start, end in _loops(groups):  # What a loop reads from before it, the next iteration reads again.
+        for block, (first, last) in lifetimes.items():
+            if first < start <= last < end:
+                lifetimes[block] = first, end
 
     padded = {block: round_up(sizes[block], CACHE_LINE) for block in lifetimes}
     live = np.zeros(len(groups) + 1, np.int64)
@@ -95,6 +102,15 @@ def _lay_out(region: Region, groups: list[Group], sizes: Mapping[Tensor, int], n
         tensor: starts[block] + offset for tensor, _ in used for block, offset in [nesting.place(tensor)]
     }
     return Arena(offsets, size, int(live.max()))
+
+
+def _loops(groups: list[Group]) -> list[tuple[int, int]]:
+    """The times of each label and of the jump back to it."""
+    times = {group.head: time for time, group in enumerate(groups)}
+    jumps = (
+        (times[node.options["label"]], time) for node, time in times.items() if node and node.op == "JUMP"
+    )
+    return [(start, end) for start, end in jumps if start < end]
 
 
 def _first_fit(

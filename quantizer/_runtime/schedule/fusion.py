@@ -17,13 +17,14 @@ import numpy as np
 from quantizer._graph import Node, Tensor
 from quantizer._numerics import Shape
 from quantizer._ops import Trait, has_trait
-from quantizer._ops.reductions import reduced_axes
 from quantizer._runtime.constants import is_static, static_value
 from quantizer._runtime.schedule.group import Group
 from quantizer._runtime.schedule.moves import Matrices, element_numbers, plan_copies
+from quantizer._runtime.schedule.rows import reduces_rows
 from quantizer._runtime.schedule.support import Kind, kind_of
 
 POINTER_BUDGET = 10  # Tensors that one loop reads or writes. More would not stay in registers.
+_VIEWS = ("SLICE", "STRIDED_SLICE", "BROADCAST_TO")
 _LONGEST_LOOP = 64  # Beyond this, LLVM takes more than twice as long for twice the operators.
 _TOLERATED_REPEATS = 20_000  # Elements. A kernel of its own costs about as much.
 
@@ -117,8 +118,7 @@ class _Fuser:
 
     def _reduces_rows(self, node: Node) -> bool:
         shape = self._shapes[node.input(0)]
-        axes = reduced_axes(static_value(node.input(1)), len(shape))
-        return bool(shape) and self._shapes[node.output] == (*shape[:-1], 1) and len(shape) - 1 in axes
+        return reduces_rows(node, self._shapes) and self._shapes[node.output] == (*shape[:-1], 1)
 
     def _merge(self, group: Group, other: Group, joiner: Node) -> Group:
         headed = other if other.head else group
@@ -140,7 +140,7 @@ class _Fuser:
             merged.shape = np.broadcast_shapes(group.shape, other.shape)
         except ValueError:
             return "would leave outputs that cannot broadcast together"
-        if merged.result and merged.shape != self._shapes[merged.result]:
+        if merged.result and math.prod(merged.shape) != math.prod(self._shapes[merged.result]):
             return "has another shape than the layer"
         if any(
             kind_of(node) is not Kind.ELEMENTWISE and self._span(node)[-1] != merged.shape[-1]
@@ -207,7 +207,7 @@ class _Fuser:
         while (
             self._enabled
             and (node := self._producers.get(tensor))
-            and has_trait(node, Trait.LAYOUT)
+            and (has_trait(node, Trait.LAYOUT) or (node.op in _VIEWS and kind_of(node) is Kind.MOVEMENT))
             and self._sole_reader(tensor)
         ):
             if self._groups[node].head is not node:
@@ -217,11 +217,11 @@ class _Fuser:
         return chain
 
     def _read_matrices(self, group: Group, node: Node, positions: tuple[int, ...]) -> None:
-        """An operand is read from in front of its transposes, if it has constant steps there."""
+        """An operand is read from in front of its transposes and slices, if it has constant steps there."""
         batch = self._shapes[node.output][:-2]
         for position in positions:
             chain = self._layout_before(node.input(position))
-            for skipped in (chain, []):
+            for skipped in (chain[first:] for first in range(len(chain) + 1)):
                 source = skipped[0].input(0) if skipped else node.input(position)
                 offsets = element_numbers(self._shapes[source], skipped)
                 offsets = (

@@ -35,7 +35,8 @@ class Group:
 
     @property
     def moves_data(self) -> bool:
-        return self.head is not None and kind_of(self.head) in (Kind.MOVEMENT, Kind.RESHAPE)
+        head = self.head
+        return head is not None and (kind_of(head) in (Kind.MOVEMENT, Kind.RESHAPE) or head.op == "ASSIGN")
 
     @property
     def inputs(self) -> list[Tensor]:

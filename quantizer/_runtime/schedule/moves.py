@@ -19,7 +19,7 @@ from quantizer._runtime.schedule.support import data_positions
 
 def move(node: Node, data: Sequence[Array]) -> list[Array]:
     """The outputs, for these arrays in place of the data inputs. Padding comes out as 0."""
-    if node.op == "MOVE":
+    if node.op in ("MOVE", "ALIAS"):
         return [node.options["function"](*data)]
     plain = node.clone(
         inputs=tuple(tensor and tensor.clone(qparams=None) for tensor in node.inputs),

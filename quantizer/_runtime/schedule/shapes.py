@@ -3,6 +3,7 @@
 Stored shapes are never used. Generated code checks no bounds, so this is where misfits are refused.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from quantizer._runtime.partition import Region
 from quantizer._runtime.reference import blamed_on
 from quantizer._runtime.schedule.moves import move
 from quantizer._runtime.schedule.support import Kind, data_positions, kind_of
+from quantizer._runtime.schedule.windows import window_result
 
 
 def infer_shapes(region: Region, input_shapes: Sequence[Shape]) -> dict[Tensor, Shape]:
@@ -46,6 +48,16 @@ def _static_shape(tensor: Tensor) -> Shape:
 
 def _output_shapes(node: Node, shapes: dict[Tensor, Shape]) -> list[Shape]:
     kind, given = kind_of(node), [shapes[tensor] for tensor in node.present_inputs]
+    if node.op == "ASSIGN":
+        if shapes.get(node.output, given[0]) != given[0]:
+            raise ValueError("the shape of a result varies")
+        return given
+    if kind is Kind.CONTROL:
+        if given and math.prod(given[0]) != 1:
+            raise ValueError("its condition is not one value")
+        return [()] * len(node.outputs)
+    if kind is Kind.WINDOW:
+        return [window_result(node, shapes)]
     if kind in (Kind.MOVEMENT, Kind.RESHAPE):
         hollow = [
             np.broadcast_to(np.int8(0), shapes[node.input(position)]) for position in data_positions(node)

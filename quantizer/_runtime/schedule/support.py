@@ -13,6 +13,7 @@ from quantizer._ops.softmax import has_fine_result
 from quantizer._runtime.constants import is_static
 from quantizer._runtime.reference import blamed_on, numpy_kernel
 from quantizer._runtime.schedule.hybrid import block_size
+from quantizer._runtime.schedule.windows import START_POSITIONS, has_fixed_size, is_window
 
 
 class Kind(Enum):
@@ -26,11 +27,16 @@ class Kind(Enum):
     RESHAPE = auto()
     MOVEMENT = auto()
     ENCODING = auto()
+    CONTROL = auto()  # What is left of loops and branches. Nothing is fused or moved across it.
+    WINDOW = auto()
     LOOKUP = auto()  # Rows of a table, by indices that are only known at run time.
 
 
 _CONVERSIONS = {"QUANTIZE", "DEQUANTIZE", "CAST"}
 _ON_ANY_TYPE = {"SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM"}
+_ON_BOOLS = {"LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"}
+_ON_COUNTS = {"ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM"}
+_COUNTS = (DType.INT32, DType.INT64)
 _ON_CODES = operators_with(Trait.UNARY) | {"ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PRELU"}
 # Unlike the tables that serve quantized values, each of these has a function in `codegen.kernels.floats`.
 ON_FLOATS = operators_with(Trait.COMPARES) | {
@@ -42,16 +48,19 @@ _MOVES = operators_with(Trait.MOVES_DATA) - {"TOPK_V2", "ONE_HOT", "DYNAMIC_UPDA
 KINDS = {
     **dict.fromkeys(_MOVES, Kind.MOVEMENT),
     **dict.fromkeys(operators_with(Trait.RESHAPES), Kind.RESHAPE),
-    **dict.fromkeys(_CONVERSIONS | _ON_ANY_TYPE | _ON_CODES | ON_FLOATS, Kind.ELEMENTWISE),
+    **dict.fromkeys(_CONVERSIONS | _ON_ANY_TYPE | _ON_CODES | ON_FLOATS | _ON_BOOLS, Kind.ELEMENTWISE),
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), Kind.REDUCTION),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"), Kind.LAYER),
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), Kind.POOL),
+    "DYNAMIC_UPDATE_SLICE": Kind.WINDOW,
     "SOFTMAX": Kind.SOFTMAX,
     "BATCH_MATMUL": Kind.MATMUL,
     "RESIZE_BILINEAR": Kind.RESIZE,
-    # These only come from lowering.
+    # These only come from lowering and inlining.
     "INTERPOLATE": Kind.RESIZE,
     "ENCODE": Kind.ENCODING,
+    "ALIAS": Kind.RESHAPE,
+    **dict.fromkeys(("ASSIGN", "COUNT", "JUMP", "LABEL"), Kind.CONTROL),
     "MOVE": Kind.MOVEMENT,
 }
 _INDEX_POSITIONS = {"GATHER": 1, "EMBEDDING_LOOKUP": 0}
@@ -62,7 +71,7 @@ _CASTABLE = (DType.FLOAT32, DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DT
 def kind_of(node: Node) -> Kind:
     if node.op in _INDEX_POSITIONS and not is_static(node.input(_INDEX_POSITIONS[node.op])):
         return Kind.LOOKUP
-    return KINDS[node.op]
+    return Kind.WINDOW if is_window(node) else KINDS[node.op]
 
 
 def data_positions(node: Node) -> list[int]:
@@ -105,14 +114,18 @@ def _check(node: Node, kind: Kind) -> None:
     _require(all(dtype.bits >= 8 and dtype.numpy.kind in "biuf" for dtype in types), no_kernel)
     _require(fused_activation(node) is not None, "its fused activation is not a clamp")
     if kind is Kind.ELEMENTWISE:
-        is_unary = has_trait(node, Trait.UNARY) or node.op in _CONVERSIONS
+        is_unary = has_trait(node, Trait.UNARY) or node.op in (*_CONVERSIONS, "LOGICAL_NOT")
         count = 3 if node.op.startswith("SELECT") else 1 if is_unary else 2
         _require(len(node.inputs) == count and len(node.outputs) == 1, "it has the wrong number of operands")
         _require(_has_elementwise_kernel(node, types), no_kernel)
         return
     _require(len(types) == 1 or has_fine_result(node), no_kernel)
+    if kind is Kind.WINDOW:
+        _require(node.input(START_POSITIONS[node.op]).dtype in _COUNTS, "its indices are not int32 or int64")
+        _require(has_fixed_size(node), "the size of its result is computed at run time")
+        return
     if kind is Kind.LOOKUP:
-        _require(others[0].dtype in (DType.INT32, DType.INT64), "its indices are not int32 or int64")
+        _require(others[0].dtype in _COUNTS, "its indices are not int32 or int64")
         _require(not node.options.get("batch_dims"), "it has batch dimensions")
         return
     _require(all(map(is_static, others)), "an operand other than its data is computed at run time")
@@ -152,12 +165,18 @@ def _has_elementwise_kernel(node: Node, types: set[DType]) -> bool:
             and node.input(1).dtype is node.input(2).dtype is target.dtype
         )
     if node.op == "CAST":
-        return source.dtype in _CASTABLE and target.dtype is DType.FLOAT32
+        is_count = source.dtype in (*_COUNTS, DType.BOOL) and target.dtype in _COUNTS
+        return is_count or (source.dtype in _CASTABLE and target.dtype is DType.FLOAT32)
     if node.op in _CONVERSIONS:
         codes = [tensor for tensor in (source, target) if tensor.dtype is not DType.FLOAT32]
         return all(tensor.dtype in CODE_TYPES and not tensor.params.is_per_axis for tensor in codes)
     if has_trait(node, Trait.COMPARES):
-        return source.dtype is node.input(1).dtype is DType.FLOAT32 and target.dtype is DType.BOOL
+        is_plain = source.dtype in (DType.FLOAT32, *_COUNTS) and source.dtype is node.input(1).dtype
+        return is_plain and target.dtype is DType.BOOL
+    if types == {DType.BOOL}:
+        return node.op in _ON_BOOLS
+    if len(types) == 1 and target.dtype in _COUNTS:
+        return node.op in _ON_COUNTS and not node.options.get("fused_activation_function")
     if types == {DType.FLOAT32}:
         return node.op in ON_FLOATS
     is_codes = len(types) == 1 and types <= _CODES and target.is_quantized

@@ -109,7 +109,35 @@ def test_a_diamond_through_another_operator_makes_no_cycle(net, middle):
 
 def test_regions_stop_at_control_flow(net):
     looped = loop(net, net.op("TANH", net.input(1, 4)), lambda body, h: body.op("ABS", h), turns=2)
-    assert [operators for operators, _ in in_float(net, net.op("LOGISTIC", looped))] == ["TANH", "LOGISTIC"]
+    assert {"TANH", "ABS", "LOGISTIC"} <= {
+        operators for operators, _ in in_float(net, net.op("LOGISTIC", looped))
+    }
+
+
+@pytest.mark.parametrize("shows_mean", [False, True])
+def test_a_normalization_that_drops_its_axis_and_restores_it_is_one_region(net, shows_mean):
+    x = net.op("ADD", net.dense(net.input(5, 12), 20), net.input(1, 5, 20))
+    mean = net.op("MEAN", x, [0, 2], keepDims=False)
+    squares = net.op("SQUARED_DIFFERENCE", x, net.op("RESHAPE", mean, [1, 5, 1]))
+    factor = net.op("RSQRT", net.op("ADD", net.op("MEAN", squares, [0, 2], keepDims=False), 0.1))
+    offset = net.op("RESHAPE", net.op("MUL", mean, factor), [1, 5, 1])
+    result = net.op("SUB", net.op("MUL", x, net.op("RESHAPE", factor, [1, 5, 1])), offset)
+    plan = [operators for operators, _ in in_float(net, result, *[mean] * shows_mean)]
+    expected = "FULLY_CONNECTED ADD MEAN SQUARED_DIFFERENCE MEAN ADD RSQRT MUL MUL SUB"
+    assert plan == [expected, *["RESHAPE"] * shows_mean]
+
+
+def test_one_value_for_each_row_can_also_be_read_along_a_row(net):
+    x = net.input(6, 6)
+    in_float(net, net.op("SUB", x, net.op("ABS", net.op("MEAN", x, [1], keepDims=False))))
+
+
+def test_an_attention_takes_in_slices_and_a_mask_of_a_higher_rank(net):
+    joined = net.input(2, 7, 24)
+    query, key, value = (net.op("SLICE", joined, [0, 0, first], [2, 7, 8]) for first in (0, 8, 16))
+    scores = net.op("ADD", net.op("BATCH_MATMUL", query, key, adjY=True), net.random(1, 1, 7, 7))
+    result = net.op("BATCH_MATMUL", net.op("RESHAPE", net.softmax(scores), [2, 7, 7]), value)
+    assert len(in_float(net, result)) == 1
 
 
 def test_a_residual_block_runs_as_its_convolutions(net):

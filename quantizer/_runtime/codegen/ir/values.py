@@ -201,10 +201,13 @@ class Value:
         return self._result(f"shufflevector {self}, {other or self}, {mask}", lanes=len(items))
 
     def resized(self, lanes: int) -> Value:
-        """The first lanes, or all of them with the last one repeated."""
-        return (
-            self if lanes == self.lanes else self.shuffle(min(lane, self.lanes - 1) for lane in range(lanes))
-        )
+        """The first lanes, or all of them and then zeros.
+
+        With AVX-512, LLVM 22 can miscompile a load whose last lane is repeated instead.
+        """
+        if lanes == self.lanes:
+            return self
+        return self.shuffle((min(lane, self.lanes) for lane in range(lanes)), self.like(0))
 
     def splat(self, lanes: int) -> Value:
         single = self._result(f"insertelement <1 x {self.element}> poison, {self}, i32 0", lanes=1)

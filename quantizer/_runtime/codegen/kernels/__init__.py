@@ -8,6 +8,7 @@ from quantizer._runtime.codegen.kernels import (
     dense,
     depthwise,
     encoding,
+    loops,
     matmul,
     movement,
     pooling,
@@ -16,6 +17,7 @@ from quantizer._runtime.codegen.kernels import (
 )
 from quantizer._runtime.reference import blamed_on
 from quantizer._runtime.schedule import Group, Schedule
+from quantizer._runtime.schedule.windows import START_POSITIONS
 
 _BY_HEAD: dict[str | None, Callable[[Emitter, Group], None]] = {
     None: rows.standalone,
@@ -23,6 +25,8 @@ _BY_HEAD: dict[str | None, Callable[[Emitter, Group], None]] = {
     "FULLY_CONNECTED": dense.pointwise,
     "DEPTHWISE_CONV_2D": depthwise.convolution,
     "BATCH_MATMUL": matmul.batch_matmul,
+    "COUNT": loops.count,
+    **dict.fromkeys(START_POSITIONS, movement.window),
     "ENCODE": encoding.encode,
     "RESIZE_BILINEAR": pooling.resize_unsigned,
     "INTERPOLATE": pooling.interpolate,

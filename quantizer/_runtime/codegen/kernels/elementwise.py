@@ -1,6 +1,7 @@
 """Elementwise operators as steps on vectors. A chain of one-input steps on codes becomes one table."""
 
 import math
+import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from quantizer._numerics.fixed_point import Multiplier
 from quantizer._ops import Trait, has_trait
 from quantizer._ops.arithmetic import CommonScale, identity_multiplier, product_multiplier
 from quantizer._ops.integer import output_bounds
-from quantizer._runtime.codegen.ir import F32, I32, I64, Emitter, Value
+from quantizer._runtime.codegen.ir import F32, I8, I32, I64, Emitter, Value, element_of
 from quantizer._runtime.codegen.kernels import floats
 from quantizer._runtime.codegen.kernels.rescale import Rescale, centred, ordered, to_codes
 from quantizer._runtime.constants import is_static, static_value
@@ -21,6 +22,12 @@ from quantizer._runtime.reference import numpy_kernel
 from quantizer._runtime.schedule.support import Kind, kind_of
 
 Function = Callable[..., Value]
+_ON_COUNTS: dict[str, Function] = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul}
+_ON_BOOLS: dict[str, Function] = {
+    "LOGICAL_AND": operator.and_,
+    "LOGICAL_OR": operator.or_,
+    "LOGICAL_NOT": lambda truth: truth ^ 1,
+}
 _LINEAR_ELEMENTS = 2048  # A smaller sum is not worth the search for a quicker form.
 
 
@@ -138,13 +145,18 @@ def _arithmetic(emit: Emitter, node: Node) -> Function:
         pick = Value.maximum if node.op == "MAXIMUM" else Value.minimum
         return lambda x, y: ordered(pick(ordered(x, source), ordered(y, source)), source)
     if node.op == "CAST":
-        return lambda x: x if x.is_float else x.to(I32, unsigned=source.dtype.numpy.kind in "bu").to(F32)
+        element, is_unsigned = element_of(node.output.dtype.numpy), source.dtype.numpy.kind in "bu"
+        return lambda x: (x.to(I32, unsigned=is_unsigned) if source.dtype.bits < 32 else x).to(element)
+    if node.op in _ON_BOOLS:
+        return lambda *truths: _ON_BOOLS[node.op](*(x.compare("ne", 0) for x in truths)).to(I8, unsigned=True)
     if node.op == "DEQUANTIZE":
         return lambda codes: centred(codes, source).to(F32) * source.params.scale
     if node.op == "QUANTIZE":
         return _quantize(emit, source, node.output)
-    if source.dtype is DType.FLOAT32:
+    if source.dtype is DType.FLOAT32 or node.op in floats.RELATIONS:
         return partial(floats.compute, node)
+    if source.dtype.bits >= 32:
+        return _ON_COUNTS[node.op]
 
     if node.op in ("ADD", "SUB") and source.dtype.bits == 8 and (linear := _as_linear(emit, node)):
         return linear

@@ -1,4 +1,4 @@
-"""Copies that follow a plan, and rows of a table by indices that come at run time."""
+"""Copies that follow a plan, and parts of a tensor by indices that come at run time."""
 
 import math
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from quantizer._runtime.schedule import Group
 from quantizer._runtime.schedule.hybrid import weight_scales
 from quantizer._runtime.schedule.moves import Copy, Loop
 from quantizer._runtime.schedule.shapes import lookup_operands
+from quantizer._runtime.schedule.windows import START_POSITIONS, is_set, window_size
 
 _CHUNK_BITS = 512
 _COPY_WORK = 4  # For each element, in multiply-adds.
@@ -57,6 +58,44 @@ def copy(emit: Emitter, plan: Copy) -> None:
         zero = padding_value(plan.target)
         for start, lanes in emit.chunks(plan.run, _CHUNK_BITS // BITS[target.element]):
             (target + (place + start)).store(emit.constant(target.element, zero, lanes))
+
+
+def window(emit: Emitter, group: Group) -> None:
+    node = group.nodes[0]
+    shape, size = emit.shape(node.input(0)), window_size(node, emit.shapes)
+    starts, steps = (
+        node.input(START_POSITIONS[node.op]),
+        [math.prod(shape[at + 1 :]) for at in range(len(shape))],
+    )
+    is_update, offset = node.op == "DYNAMIC_UPDATE_SLICE", emit.index(0)
+    fault = None if is_update else emit.fault()  # An update that would stick out is moved inside.
+    for axis in range(emit.shape(starts)[0]):
+        start = (emit.tensor(starts) + axis).load().to(I64)
+        if node.op == "STRIDED_SLICE":
+            if not is_set(node, "shrink_axis", axis):
+                continue
+            start = start.compare("lt", 0).select(start + shape[axis], start)
+        inside = start.clamp(0, shape[axis] - size[axis])
+        offset += inside * steps[axis]
+        if fault:
+            with emit.when(inside.compare("ne", start)):
+                fault.store(emit.constant(I8, 1))
+
+    source, target = emit.tensor(node.input(0)), emit.tensor(node.output)
+    if is_update:
+        _copy_run(emit, source, target, math.prod(shape))
+    last = max((axis for axis in range(len(shape)) if size[axis] < shape[axis]), default=0)
+    loops = [Loop(size[axis], math.prod(size[axis + 1 :]), steps[axis]) for axis in range(last)]
+    for in_part, in_whole in _nest(emit, loops, 0, size[0] if loops else 1):
+        if is_update:
+            _copy_run(
+                emit,
+                emit.tensor(node.input(1)) + in_part,
+                target + (offset + in_whole),
+                math.prod(size[last:]),
+            )
+        else:
+            _copy_run(emit, source + (offset + in_whole), target + in_part, math.prod(size[last:]))
 
 
 def look_up(emit: Emitter, group: Group) -> None:

@@ -27,9 +27,8 @@ def _largest(emit: Emitter, node: Node, source: Pointer, length: int, lowest: fl
     width = row_width(length)
     largest = emit.variable(emit.constant(source.element, lowest, width))
     for start, lanes in emit.chunks(length, width):
-        largest.value = largest.value.maximum(
-            ordered((source + start).load(lanes), node.input(0)).resized(width)
-        )
+        values = ordered((source + start).load(lanes), node.input(0))
+        largest.value = largest.value.maximum(padded(values, largest.value.like(lowest)))
     return across_lanes(largest.value, Value.maximum)
 
 
