@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from quantizer._evaluation.errors import decibels
 from quantizer._evaluation.results import LayerErrors, OutputErrors
 from quantizer._graph import Model, Node
 from quantizer._ops import definition_of
@@ -41,8 +42,10 @@ def advise(
         return advice
     nodes = {tensor.name: node for node in model.nodes() for tensor in node.outputs}
     sensitive = {node.name: str(reason) for node, reason in find_sensitive(reference).items()}
+    kl = max((output.kl or 0 for output in outputs if output.kind == "tokens"), default=0)
+    worst = min(effects[0][0], decibels(1, kl) + _RELEVANT_DB)  # No layer is blamed for a trifle of it.
     for effect, layer in effects[:_CAUSES]:
-        if effect <= effects[0][0] + _RELEVANT_DB:
+        if effect <= worst + _RELEVANT_DB:
             is_weights = layer.cause == "weights"
             problem = (
                 _weights(nodes.get(layer.name))
@@ -50,9 +53,8 @@ def advise(
                 else _activation(layer, sensitive.get(layer.float_name))
             )
             subject = f"Layer {layer.depth} ({layer.operator} {shorten(layer.float_name, 30)})"
-            is_language = any(output.kind == "tokens" for output in outputs)
             divergence = f"gives a KL divergence of {10 ** (-effect / 10):.2g}"
-            harm = divergence if is_language else f"limits the result to {round(effect)} dB"
+            harm = divergence if kl else f"limits the result to {round(effect)} dB"
             advice.append(f"{subject} alone {harm}: {problem}")
     return advice
 

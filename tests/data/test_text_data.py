@@ -86,6 +86,8 @@ def test_an_encoder_gets_each_text_padded_or_cut(names, dtype):
         lambda: saved("a.txt", "\r".join(TEXTS), "utf-16"),
         lambda: saved("a.txt", "\n".join(TEXTS), "cp1252"),
         lambda: saved("a.jsonl", TEXTS),
+        lambda: saved("a.json", json.dumps(TEXTS, indent=1)),
+        lambda: saved("a.jsonl", json.dumps([{"text": each} for each in TEXTS])),
         lambda: saved("a.jsonl", [{"id": "a", "url": "b", "text": each} for each in (*TEXTS, "", None)]),
         lambda: saved("a.json", [{"sentence": each, "label": "good", "n": 1} for each in TEXTS]),
         lambda: saved("a.jsonl", [{"messages": [{"content": w} for w in each.split()]} for each in TEXTS]),

@@ -127,6 +127,9 @@ def _records(path: Path, by_line: bool) -> Iterator[tuple[str, Any]]:
     if is_plain and not by_line:
         yield str(path), content
         return
+    if not is_plain and (records := _as_array(content)):
+        yield from ((f"record {number} of {path}", each) for number, each in enumerate(records, 1))
+        return
     for number, line in enumerate(content.split("\n"), 1):
         if line := line.strip().removeprefix("\ufeff"):  # Files that were joined have several of those.
             label = f"line {number} of {path}"
@@ -136,6 +139,15 @@ def _records(path: Path, by_line: bool) -> Iterator[tuple[str, Any]]:
                 raise DataError(
                     f"{label} is not valid JSON ({error}): each line must hold one whole record"
                 ) from error
+
+
+def _as_array(content: str) -> list[Any] | None:
+    """The records of a file that is one JSON array. Two strings on one line are a pair of texts."""
+    try:
+        found = json.loads(content) if content.lstrip().startswith("[") else None
+    except (ValueError, RecursionError):
+        return None
+    return None if _are_strings(found) and len(found or ()) == 2 and "\n" not in content.strip() else found
 
 
 def _are_strings(record: Any) -> bool:
