@@ -38,6 +38,8 @@ def find_gains(
             sealed.update(map(unconverted, variables(node)))
 
     def fit(isolated: IsolatedLayer) -> None:
+        if sealed.issuperset(isolated.node.outputs):
+            return
         for tensor, (wanted, got) in _results(isolated, samples, gains).items():
             if tensor not in sealed and (gain := _fit(wanted, got, isolated)) is not None:
                 gains[tensor] = gain
@@ -76,6 +78,7 @@ def _results(
 ) -> dict[Tensor, tuple[list[Array], list[Array]]]:
     """For each real output, the float model's values and the layer's."""
     runs = [isolated({t: scaled(sample[t], gains.get(t)) for t in isolated.sources}) for sample in samples]
+    isolated.release()
     return {
         tensor: ([sample[tensor] for sample in samples], [run[tensor] for run in runs])
         for tensor in isolated.node.outputs

@@ -6,12 +6,14 @@ from functools import cached_property
 from quantizer._evaluation.matching import real_constant, variables
 from quantizer._graph import Node, Tensor
 from quantizer._graph.node import tensors_of
+from quantizer._interpreter.floats import bytes_of
 from quantizer._interpreter.interpreter import Interpreter
 from quantizer._numerics import Array, DType
 from quantizer._ops import definition_of
 from quantizer._ops.conversions import CONVERSIONS
 from quantizer._runtime.constants import is_static
 
+_LARGE_BYTES = 2**18
 _MOST_PARTS = 8
 
 
@@ -35,6 +37,7 @@ class IsolatedLayer:
         constants = [tensor for part in parts for tensor in part.present_inputs if is_static(tensor)]
         self.has_lossy_constants = any(map(_is_lossy, constants))
         self.has_real_constants = self.has_lossy_constants or any(t.dtype is DType.FLOAT32 for t in constants)
+        self._is_large = sum(map(bytes_of, constants)) > _LARGE_BYTES
         self._parts, self._interpreter = parts, Interpreter()
 
     @classmethod
@@ -57,6 +60,12 @@ class IsolatedLayer:
         frame = {twins[tensor]: values for tensor, values in inputs.items()}
         self._interpreter.run(nodes, frame)
         return {tensor: frame[twins[tensor]] for tensor in self.node.outputs}
+
+    def release(self) -> None:
+        """Frees its copies of large weights, which the next call makes anew."""
+        if self._is_large:
+            self._interpreter = Interpreter()
+            vars(self).pop("_in_float", None)
 
     @cached_property
     def _in_float(self) -> tuple[list[Node], dict[Tensor, Tensor]]:

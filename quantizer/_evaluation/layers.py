@@ -9,7 +9,6 @@ from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -108,7 +107,13 @@ class _LayerTally:
     def injections(self) -> int:
         return self._rounds + (self._weighted is not None)
 
-    def add(self, run: _Run, gains: Values) -> None:
+    def measure(self, runs: Sequence[_Run], gains: Values) -> None:
+        for run in runs:
+            self._add(run, gains)
+        if self._weighted:
+            self._weighted.release()
+
+    def _add(self, run: _Run, gains: Values) -> None:
         """Errors are in the float model's units. The range and the histogram are in those of the file."""
         gain, own = gains.get(unconverted(self.tensor)), run.own[self.tensor]
         wanted = computed = run.exact[self.tensor]
@@ -194,7 +199,7 @@ def analyse_layers(
     shown = [
         (node, t) for node in nodes for t in node.outputs if t.dtype is DType.FLOAT32 or _has_one_scale(t)
     ]
-    run_both = _running_both(reference, runner, entry, matches)
+    run_both, executor = _running_both(reference, runner, entry, matches)
     runs = [run_both(samples[0])]
 
     def analysed(fitting: Container[Tensor]) -> tuple[list[_LayerTally], list[IsolatedLayer]]:
@@ -210,11 +215,12 @@ def analyse_layers(
 
     injections = sum(layer.injections for layer in analysed(runs[0].exact)[0])
     runs += map(run_both, samples[1 : _affordable(reference, runs[0].floats, injections)])
+    executor.programs.clear()  # It holds a copy of the weights and of every activation.
     fitting = {tensor for tensor in matches if all(tensor in run.exact for run in runs)}
     layers, isolated_layers = analysed(fitting)
     gains = find_gains(entry.graph, isolated_layers, [{t: run.exact[t] for t in fitting} for run in runs])
-    for run, layer in product(runs, layers):
-        layer.add(run, gains)
+    for layer in layers:
+        layer.measure(runs, gains)
 
     found = {layer.tensor for layer in layers}
     results = [
@@ -231,10 +237,10 @@ def analyse_layers(
 
 def _running_both(
     reference: Graph, runner: Runner, entry: EntryPoint, matches: Mapping[Tensor, Tensor]
-) -> Callable[[Sample], _Run]:
+) -> tuple[Callable[[Sample], _Run], Executor]:
     own: dict[Tensor, Array] = {}
     observers = {tensor: partial(own.__setitem__, tensor) for tensor in matches}
-    step = Executor(runner.model, _backends_for(runner.model), dict(observers)).runner(entry)
+    executor = Executor(runner.model, _backends_for(runner.model), dict(observers))
     interpreter, nodes = Interpreter(), [node for node in reference.nodes if not expands_constant(node)]
     given = {tensor: static_value(tensor) for tensor in reference.outputs if is_static(tensor)}
     given |= blanks(reference)
@@ -251,7 +257,7 @@ def _running_both(
     def run(sample: Sample) -> _Run:
         floats = given | dict(zip(reference.inputs, sample.arrays, strict=True))
         interpreter.run(nodes, floats)
-        step(runner.inputs_for(sample))
+        executor.runner(entry)(runner.inputs_for(sample))
         pairs = ((t, real_values(floats[matches[t]], matches[t]), values) for t, values in own.items())
         exact = {}
         for tensor, twin, values in (pair for pair in pairs if pair[1].size == pair[2].size):
@@ -261,7 +267,7 @@ def _running_both(
         outputs = [floats[output] for output in reference.outputs]
         return _Run(floats, outputs, partial(outputs_with, floats), dict(own), exact)
 
-    return run
+    return run, executor
 
 
 def _bits_beyond_a_byte(params: QParams) -> int:
