@@ -6,9 +6,19 @@ import numpy as np
 
 from quantizer._algorithms.algorithm import Algorithm
 from quantizer._algorithms.layerwise import Fit, Problem
-from quantizer._numerics import Array
+from quantizer._numerics import Array, DType, QParams
+from quantizer._numerics.weight_scales import least_error_scales
 
 _BLOCK = 64
+
+
+def search_scales(problem: Problem) -> Problem:
+    """Anew, for the int4 weights of a FULLY_CONNECTED that reconstruction has moved."""
+    old, weights = problem.params, problem.view.weights(problem.matrices).astype(np.float32)
+    if old.dtype is not DType.INT4 or not old.block:
+        return problem
+    scales = least_error_scales(weights.reshape(-1, old.block), old.code_limits)
+    return replace(problem, params=QParams.of_blocks(old.dtype, scales, old.block))
 
 
 def round_weights(problem: Problem) -> Problem:

@@ -1,5 +1,6 @@
 """Layer-wise reconstruction: fits the layers in graph order, so each makes up for those before it."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from quantizer._ops.matmul_views import BlockView, MatmulView
 from quantizer._passes.editing import is_plain_float
 from quantizer._runtime.constants import is_static
 
+_log = logging.getLogger(__name__)
 NOT_FINITE = "its inputs hold values that are not finite"
 # The size of one Hessian, and of all those of shared weights, which are held at once. Beyond that only
 # blocks along the diagonal are kept, and each block of features makes up for its own errors.
@@ -59,10 +61,16 @@ class Fit:
     weights: tuple[Callable[[Problem], Problem], ...] = ()
     biases: Callable[[Layer, Array], str | None] | None = None  # Takes the rounded weights. Says why not.
     adds_biases: bool = False  # To the layers that have none, which makes the file larger.
+    spares: frozenset[Buffer | None] = frozenset()  # Weights that are not worth the memory.
 
     def __add__(self, other: "Fit") -> "Fit":
         weights = tuple(dict.fromkeys(self.weights + other.weights))
-        return Fit(weights, self.biases or other.biases, self.adds_biases or other.adds_biases)
+        return Fit(
+            weights,
+            self.biases or other.biases,
+            self.adds_biases or other.adds_biases,
+            self.spares | other.spares,
+        )
 
     def __call__(self, candidate: Candidate, context: Context) -> Applied:
         if self == Fit():
@@ -94,12 +102,12 @@ class _Fitter:
         self._candidate, self._fit, self._context, self._helper = candidate, fit, context, helper
         self._samples = context.samples[: context.affordable(FITTING_WORK)]
         self._attention = context.boxes and Attention(candidate.model, self._samples, context.boxes.detector)
-        self._plan, self._skipped = candidate.solved(), dict[Node, str]()
+        self._plan, self._skipped, self._done = candidate.solved(), dict[Node, str](), 0
         self._uses = {node: use for node in candidate.model.nodes() if (use := self._weights_use(node))}
         self._matrices: dict[Node, _Matrix] = {}
         stored: dict[object, _Matrix] = {}
         for use, (params, _) in self._plan.reads.items():
-            if is_plain_float(tensor := use.node.input(use.position)):
+            if is_plain_float(tensor := use.node.input(use.position)) and tensor.buffer not in fit.spares:
                 matrix = stored.setdefault(
                     (tensor.buffer, tensor.shape, params), _Matrix(tensor.value, params)
                 )
@@ -118,8 +126,8 @@ class _Fitter:
         model, samples = self._candidate.model, self._samples
         self._skipped |= dict.fromkeys(self._matrices, "no sample reaches it")
         if self._shared and self._fit.weights:
-            interpret(model, samples, None, self._measure_shared)
-        interpret(model, samples, self._plan, self._fit_layer)
+            interpret(model, samples, None, self._measure_shared, self._matrices)
+        interpret(model, samples, self._plan, self._fit_layer, self._matrices)
         return self._skipped
 
     def _weights_use(self, node: Node) -> Use | None:
@@ -182,9 +190,10 @@ class _Fitter:
             matrix.unmeasured -= 1
 
     def _fit_layer(self, graph: Graph, node: Node, exact: Runs, quantized: Runs) -> None:
-        if (matrix := self._matrices.get(node)) is None:
-            return
-        layer = self._layer(graph, node, exact, quantized)
+        matrix, layer = self._matrices[node], self._layer(graph, node, exact, quantized)
+        bar = "Fitting", self._done, len(self._matrices), "layers"
+        _log.debug("%s: %d of %d %s", *bar, extra={"bar": bar})
+        self._done += 1
 
         def pair_in(run: int) -> tuple[Array, Array]:
             return exact.read(node, layer.source, run), quantized.read(node, layer.source, run)
@@ -217,7 +226,7 @@ class _Fitter:
                 for step in self._fit.weights:
                     problem = step(problem)
                 weights, matrix.params = view.weights(problem.matrices).astype(np.float32), problem.params
-            matrix.rounded = Buffer.of(matrix.params.dequantize(matrix.params.quantize(weights)), old.dtype)
+            matrix.rounded = Buffer.of(matrix.params.round(weights), old.dtype)
         name = old.name if set(old.uses) <= set(matrix.uses) else f"{old.name}/fitted"
         return matrix.tensors.setdefault(old, Tensor(name, old.dtype, old.shape, buffer=matrix.rounded))
 

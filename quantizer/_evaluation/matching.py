@@ -11,6 +11,7 @@ from quantizer._ops.conversions import CONVERSIONS
 from quantizer._ops.integer import Activation, fused_activation
 from quantizer._passes.expansion import real_values
 from quantizer._passes.names import short_name
+from quantizer._passes.rotation import ROTATED
 from quantizer._runtime.constants import expands_constant, is_static, static_value
 
 _FOLDED = ("MUL", "ADD", "SUB")
@@ -52,6 +53,8 @@ def match_tensors(reference: Graph, graph: Graph, ends: dict[Tensor, Tensor]) ->
 
     taken = set(matches.values())
     for node in nodes:
+        if node.name.endswith(ROTATED):
+            continue
         if node.outputs and roots[node.output] not in matches and node.op not in CONVERSIONS:
             sources = [matches.get(roots.get(tensor, tensor)) for tensor in variables(node)]
             if twins := _by_structure(node, sources, taken):

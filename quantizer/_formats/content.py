@@ -25,6 +25,7 @@ class MappedFile(mmap.mmap):
         descriptor = os.dup(file.fileno())
         mapped = cls(descriptor, 0, access=mmap.ACCESS_READ)
         weakref.finalize(mapped, os.close, descriptor)
+        storage.mappings.open.add(mapped)
         by_descriptor = _DESCRIPTORS / str(descriptor)
         mapped.path = str(by_descriptor) if by_descriptor.exists() else name
         return mapped

@@ -33,6 +33,24 @@ def temporary_space() -> Iterator[None]:
         ) from error
 
 
+class _Mappings:
+    """The pages of mapped files count as a process's memory once they are read, until it gives them back."""
+
+    def __init__(self) -> None:
+        self.open: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._read = 0
+
+    def note_read(self, size: int) -> None:
+        self._read += size
+        if self._read > MEMORY_BUDGET // 2 and hasattr(mmap, "MADV_DONTNEED"):
+            self._read = 0
+            for mapping in list(self.open):
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+mappings = _Mappings()
+
+
 class _Block(mmap.mmap):
     """A file without a name, which disappears with the last constant in it."""
 
@@ -43,6 +61,7 @@ class _Block(mmap.mmap):
         file.truncate(size)
         block = super().__new__(cls, file.fileno(), size, access=mmap.ACCESS_READ)
         block.file = file
+        mappings.open.add(block)
         weakref.finalize(block, file.close)
         return block
 

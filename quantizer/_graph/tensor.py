@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,10 +25,15 @@ if TYPE_CHECKING:
 class Buffer:
     """Immutable bytes. Tensors that hold the same Buffer object share it in the file."""
 
-    def __init__(self, content: Array | bytes) -> None:
-        self.bytes: Array = np.frombuffer(content, np.uint8)
-        self.bytes.flags.writeable = False
+    def __init__(self, content: Array | builtins.bytes) -> None:
+        self._bytes: Array = np.frombuffer(content, np.uint8)
+        self._bytes.flags.writeable = False
         self.trained: QParams | None = None  # For float weights that training has already rounded to these.
+
+    @property
+    def bytes(self) -> Array:
+        storage.mappings.note_read(self._bytes.size)
+        return self._bytes
 
     @classmethod
     def of(cls, values: ArrayLike, dtype: DType) -> Buffer:

@@ -87,6 +87,6 @@ class Interpreter:
         for position, tensor in enumerate(inputs):
             read = self._reads.get(Use(node, position))
             if tensor and tensor.is_constant and read and read.params.dtype.bits <= 16:  # Biases are finer.
-                values = read.params.dequantize(read.params.quantize(tensor.value))
+                values = read.params.round(tensor.value)
                 inputs[position] = Tensor.constant(tensor.name, values, tensor.dtype)
         return node.clone(inputs=tuple(inputs))

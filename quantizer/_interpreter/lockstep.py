@@ -7,7 +7,7 @@ counts as a sample of that body.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,21 +59,27 @@ def _taken_from(waiting: deque[Frame]) -> Iterator[Frame]:
 Visit = Callable[[Graph, Node, Runs, Runs], None]  # Gets the exact runs, and then the quantized ones.
 
 
-def interpret(model: Model, samples: Sequence[Sample], plan: Plan | None, visit: Visit) -> None:
-    """`visit` comes before each operator runs. Constants that it changes count only in the quantized runs.
+def interpret(
+    model: Model, samples: Sequence[Sample], plan: Plan | None, visit: Visit, layers: Container[Node]
+) -> None:
+    """`visit` comes before each of the `layers`. Constants that it changes count only in the quantized runs.
 
     Without a plan, it gets the exact runs twice.
     """
+    nodes = {graph: _leading_to(graph, layers) for graph in model.graphs}
     with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper:
-        for graph, given in _given_values(model, samples).items():
+        for graph, given in _given_values(model, samples, nodes).items():
             exact = _runs(Interpreter(), given)
             quantized = _runs(Interpreter(plan), given) if plan else exact
-            originals = {node: node.clone() for node in graph.nodes if not _is_recorded(node)}
+            originals = {node: node.clone() for node in nodes[graph] if not _is_recorded(node)}
             last_readers = {tensor: node for node in originals for tensor in variables(node)}
             for node, original in originals.items():
                 if expands_constant(node):
                     continue
-                visit(graph, node, exact, quantized)
+                if node in layers:
+                    visit(graph, node, exact, quantized)
+                if not any(tensor in last_readers for tensor in node.outputs):
+                    continue
                 spent = [tensor for tensor in variables(node) if last_readers[tensor] is node]
                 waiting = deque(exact.frames)
                 in_float = helper.submit(exact.advance, original, spent, waiting)
@@ -82,6 +88,15 @@ def interpret(model: Model, samples: Sequence[Sample], plan: Plan | None, visit:
                 if _is_worth_sharing(original, len(waiting)):
                     Runs(Interpreter(), exact.frames).advance(original, spent, waiting)
                 in_float.result()
+
+
+def _leading_to(graph: Graph, layers: Container[Node]) -> list[Node]:
+    """Nothing else needs to run. The logits of a language model would fill the memory."""
+    needed: dict[Node, None] = {}
+    for node in reversed(graph.nodes):
+        if node in layers or any(use.node in needed for tensor in node.outputs for use in tensor.uses):
+            needed[node] = None
+    return list(reversed(needed))
 
 
 def _is_worth_sharing(node: Node, runs: int) -> bool:
@@ -102,10 +117,12 @@ def _is_recorded(node: Node) -> bool:
     return bool(node.bodies) or node.op in (*ACCESSES, "VAR_HANDLE") or takes_one_step(node)
 
 
-def _given_values(model: Model, samples: Sequence[Sample]) -> dict[Graph, list[dict[Tensor, Array]]]:
+def _given_values(
+    model: Model, samples: Sequence[Sample], nodes: dict[Graph, list[Node]]
+) -> dict[Graph, list[dict[Tensor, Array]]]:
     """For each run of each graph, the tensors that its operators do not compute in step."""
     entries = {
-        graph: own[: _room(graph, sum(array.size for array in own[0].arrays))]
+        graph: own[: _room(graph, nodes[graph], sum(array.size for array in own[0].arrays))]
         for graph, own in by_graph(model, samples).items()
     }
     if not any(map(_is_recorded, model.nodes())):
@@ -116,7 +133,7 @@ def _given_values(model: Model, samples: Sequence[Sample]) -> dict[Graph, list[d
     records: dict[Graph, dict[Tensor, _Record]] = {}
     for graph in model.graphs:
         given = [*graph.inputs, *(t for node in filter(_is_recorded, graph.nodes) for t in node.outputs)]
-        room = max(len(entries.get(graph, ())), min(_room(graph), _MOST_CALLS))
+        room = max(len(entries.get(graph, ())), min(_room(graph, nodes[graph]), _MOST_CALLS))
         records[graph] = {tensor: _Record(room) for tensor in given if tensor.dtype.has_numpy}
     observers = {tensor: record.add for each in records.values() for tensor, record in each.items()}
     executor = Executor(model, [LiteRTBackend(forgetful=True)], dict(observers))
@@ -145,12 +162,14 @@ class _Record:
             self.arrays[at] = values
 
 
-def _room(graph: Graph, input_size: int | None = None) -> int:
+def _room(graph: Graph, nodes: list[Node], input_size: int | None = None) -> int:
     """How many runs fit in memory. Stored shapes may be placeholders, for inputs larger than they say."""
-    last_readers = {tensor: node for node in graph.nodes for tensor in variables(node)}
+    last_readers = {tensor: node for node in nodes for tensor in variables(node)}
     stored = alive = widest = sum(math.prod(tensor.shape) for tensor in graph.inputs)
-    for node in graph.nodes:
-        alive += sum(math.prod(tensor.shape) for tensor in node.outputs if not expands_constant(node))
+    for node in nodes:
+        alive += sum(
+            math.prod(t.shape) for t in node.outputs if t in last_readers and not expands_constant(node)
+        )
         alive -= sum(math.prod(tensor.shape) for tensor in variables(node) if last_readers[tensor] is node)
         widest = max(widest, alive)
     return max(_MOST_VALUES // max(widest * (input_size or stored) // max(stored, 1), 1), 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from quantizer._numerics.slabs import slabs
 
 # Values this large are fills ("the lowest float"), not data. They saturate and never widen a range.
 FILL_MAGNITUDE = 1e38
+FLOAT16_RANGE = 2.0**-14, 65504.0  # Of its normal numbers.
 
 # A tensor that was only ever zero still needs a scale. A small one keeps the biases behind it precise.
 _WIDTH_OF_ZERO_RANGE = 1e-3
@@ -82,6 +84,15 @@ class QParams:
         return cls(dtype, tuple(stored.tolist()), tuple(offsets.tolist()), axis if stored.size > 1 else 0)
 
     @classmethod
+    def of_blocks(cls, dtype: DType, scales: Array, block: int) -> QParams:
+        """Their scales are normal float16 numbers. There are millions, so equal ones are one object."""
+        distinct, places = np.unique(
+            scales.clip(*FLOAT16_RANGE).astype(np.float16).view(np.uint16), return_inverse=True
+        )
+        shared = distinct.view(np.float16).astype(object)[places.ravel()]
+        return cls(dtype, tuple(shared), (0,) * scales.size, block=block)
+
+    @classmethod
     def covering(
         cls, span: Range, dtype: DType, *, symmetric: bool = False, min_scale: float = 0.0
     ) -> QParams:
@@ -145,15 +156,26 @@ class QParams:
 
     def quantize_in_slabs(self, values: Array) -> Array:
         """The same for a tensor of any size, with little memory besides the result."""
-        if values.ndim < 2:
-            return self.quantize(values)
-        codes, length = np.empty(values.shape, self.dtype.numpy), max(values.shape[self.axis], 1)
-        each = len(self.scales) // length
-        for slab in slabs(values, self.axis):
-            part = slice(slab[-1].start * each, slab[-1].stop * each) if self.is_per_axis else slice(None)
-            params = replace(self, scales=self.scales[part], zero_points=self.zero_points[part])
+        codes = np.empty(values.shape, self.dtype.numpy)
+        for slab, params in self._slabs(values):
             codes[slab] = params.quantize(values[slab])
         return codes
+
+    def round(self, values: Array) -> Array:
+        """The real values that the codes of a tensor of any size stand for."""
+        rounded = np.empty(values.shape, np.float32)
+        for slab, params in self._slabs(values):
+            rounded[slab] = params.dequantize(params.quantize(values[slab]))
+        return rounded
+
+    def _slabs(self, values: Array) -> Iterator[tuple[tuple[slice, ...], QParams]]:
+        if values.ndim < 2:
+            yield (), self
+            return
+        each = len(self.scales) // max(values.shape[self.axis], 1)
+        for slab in slabs(values, self.axis):
+            part = slice(slab[-1].start * each, slab[-1].stop * each) if self.is_per_axis else slice(None)
+            yield slab, replace(self, scales=self.scales[part], zero_points=self.zero_points[part])
 
     def dequantize(self, codes: Array) -> Array:
         scales, zero_points = self._broadcastable(codes.shape)

@@ -1,4 +1,4 @@
-"""Progress goes to the logger "quantizer": steps at INFO, and counts of samples at DEBUG."""
+"""Progress goes to the logger "quantizer": steps at INFO, and counts of samples or layers at DEBUG."""
 
 import logging
 import sys
@@ -19,7 +19,8 @@ def with_progress(stream: SampleStream, title: str) -> Generator[Sample, None, N
         yield sample
         fed += sample.count
         done, total = fed - stream.repeats, stream.expected
-        _log.debug("%s: %d of %s samples", title, done, total or "?", extra={"bar": (title, done, total)})
+        bar = title, done, total, "samples"
+        _log.debug("%s: %d of %s samples", title, done, total or "?", extra={"bar": bar})
     _log.info("%s: %s done", title, counted(fed - stream.repeats, "sample"), extra={"is_milestone": True})
 
 
@@ -51,14 +52,15 @@ class _Terminal(logging.Handler):
         from tqdm import tqdm
 
         super().__init__()
-        self._line = tqdm(bar_format="{desc}", unit=" samples", leave=False)
+        self._line = tqdm(bar_format="{desc}", leave=False)
 
     def emit(self, record: logging.LogRecord) -> None:
         line = self._line
         if bar := getattr(record, "bar", None):
             if line.bar_format:
                 line.reset()
-            line.bar_format, (line.desc, done, line.total) = None, bar
+            line.desc, done, line.total, unit = bar
+            line.bar_format, line.unit = None, f" {unit}"
             line.update(done - line.n)
         else:
             line.bar_format = "{desc}"
@@ -74,9 +76,12 @@ class _Lines(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._last_line = time.monotonic()
+        self._last_line = self._last_step = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if hasattr(record, "is_milestone") or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
-            print(printable(record.getMessage()), file=sys.stderr)
-            self._last_line = time.monotonic()
+        now, (_, done, total, _) = time.monotonic(), getattr(record, "bar", (None, 0, 0, None))
+        self._last_step = self._last_step if done else now
+        if hasattr(record, "is_milestone") or now > self._last_line + _SECONDS_BETWEEN_LINES:
+            left = done and total and round((now - self._last_step) / done * max(total - done, 0))
+            print(printable(record.getMessage()) + f", about {left} s left" * bool(left), file=sys.stderr)
+            self._last_line = now

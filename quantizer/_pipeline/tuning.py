@@ -16,12 +16,14 @@ from quantizer._algorithms.range_headroom import RANGE_HEADROOM, add_headroom
 from quantizer._data import Sample
 from quantizer._evaluation.judge import Judgement
 from quantizer._notices import Notice
+from quantizer._passes.rotation import ROTATED
 from quantizer._pipeline.checking import Check, repair_margin, ruins
 from quantizer._pipeline.goals import Gauge, margin
 from quantizer._pipeline.remedies import interface_causes
 from quantizer._runtime.control import has_state, obstacle_to_stepping
 from quantizer._tuning.effects import measure_effects
 from quantizer._tuning.holdout import FEWEST_FITTED, FEWEST_FOR_A_FIGURE, FEWEST_SAMPLES, RangesSet
+from quantizer._tuning.language import is_for_language, laid_out, tune_language, tune_on_own_text
 from quantizer._tuning.precision_ranking import Types, rank_precisions
 from quantizer._tuning.prices import FREE, Budget, Market
 from quantizer._tuning.recurrence import fit_recurrence
@@ -87,8 +89,12 @@ class Tuner:
 
     def run(self, gauge: Gauge | None, *, is_replayable: bool) -> Tuning:
         """Without a gauge, the default goal holds. With `is_replayable`, a recipe gives the same file."""
+        self._start = laid_out(self._start, self._market.budget)
         if not self._parts.samples:
-            return Tuning(build(self._start))
+            if self._effort == "fast" or self._obstacle or not is_for_language(self._start):
+                return Tuning(build(self._start))
+            tuned = tune_on_own_text(self._start, self._check.open_reference, self._market)
+            return Tuning(build(tuned.fitted), methods=tuned.trials)
         self._start = self._with_fitted_cells(self._start)
         tuning = self._run(gauge, is_replayable)
         if self._has_cut_in_vain(tuning):
@@ -134,6 +140,9 @@ class Tuner:
     def _attempt(self, start: Candidate) -> Attempt:
         if not self.uses_methods:
             return Attempt(start, Tuned(start, Fit(), start))
+        if is_for_language(start):
+            tuned = tune_language(start, self._parts, self._check.open_reference, self._market)
+            return Attempt(start, tuned, leaves_out=True)
         # With few samples, the choices must allow for what the ranges clip, and the file must use them all.
         is_ample, scorer = self._parts.is_ample, self._scorer(start)
         context = scorer.context(_BACKWARD_PASSES[self._effort])
@@ -287,5 +296,6 @@ def _ranking(tuned: Tuned, context: Context) -> list[Types]:
 
 def _moved(types: Types, candidate: Candidate) -> dict[_graph.Node, str]:
     """To another candidate. Methods replace and add operators, but keep the names of the tensors."""
-    by_name = {node.name: name for node, name in types.items()}
-    return {node: by_name[node.name] for node in candidate.model.nodes() if node.name in by_name}
+    by_name = {node.name.removesuffix(ROTATED): name for node, name in types.items()}
+    own = {node: node.name.removesuffix(ROTATED) for node in candidate.model.nodes()}
+    return {node: by_name[name] for node, name in own.items() if name in by_name}

@@ -6,6 +6,7 @@ import numpy as np
 
 from quantizer._graph import Model, Node, Tensor, Use
 from quantizer._numerics import Array, DType, QParams, round_half_away
+from quantizer._numerics.qparams import FLOAT16_RANGE
 from quantizer._ops import Trait, Weights, definition_of, has_trait
 from quantizer._passes.editing import is_plain_float
 from quantizer._planning.measuring import extents, finite, searched_scales
@@ -22,7 +23,6 @@ _SMALLEST_BIAS_SCALE = 1e-35  # A normal float32.
 # A tensor stays float if it has fewer values than this, and also under this share of all the weights.
 _SMALL, _SMALL_SHARE = 1024, 0.01
 _FLOAT16 = QParams.of(DType.FLOAT16, 1.0)
-_FLOAT16_RANGE = 2.0**-14, 65504.0  # Of its normal numbers.
 
 
 class WeightPlanner:
@@ -154,14 +154,14 @@ class WeightPlanner:
             return
         weights, bias = Use(node, roles.position), Use(node, roles.bias_position)
         values = node.optional_input(roles.bias_position)
-        fits = values and is_plain_float(values) and np.abs(values.value).max(initial=0) <= _FLOAT16_RANGE[1]
+        fits = values and is_plain_float(values) and np.abs(values.value).max(initial=0) <= FLOAT16_RANGE[1]
         if fits and weights in plan.reads:
             plan.reads[bias] = plan.reads[weights]
             plan.dequantized.add(bias)
 
     def _float16(self, tensor: Tensor) -> QParams | None:
         largest = max(-(values := tensor.value).min(), values.max())
-        if largest == 0 or _FLOAT16_RANGE[0] <= largest <= _FLOAT16_RANGE[1]:
+        if largest == 0 or FLOAT16_RANGE[0] <= largest <= FLOAT16_RANGE[1]:
             return _FLOAT16
         self._outside_float16.append(tensor)
         return None
@@ -172,14 +172,14 @@ class WeightPlanner:
         if (given := plan.weight_params.get(node)) and given.dtype is dtype:
             return given
         scales = self._scales(node, tensor, axis, block)
-        # Zeros are exact at any scale. Blocks store theirs as float16.
         if block:
-            scales = np.clip(scales, *_FLOAT16_RANGE).astype(np.float16)
-        params = QParams.of(dtype, np.maximum(scales.astype(np.float64), 1e-30), axis=axis)
+            params = QParams.of_blocks(dtype, scales, block)
+        else:  # Zeros are exact at any scale.
+            params = QParams.of(dtype, np.maximum(scales.astype(np.float64), 1e-30), axis=axis)
         # Nothing sums the errors of a table's row, and a batch of matrices has no single channel.
         has_channels = bool(definition_of(node).weights) or len(tensor.shape) == 2
         is_balanced = has_trait(node, Trait.MULTIPLIES_MATRICES) and has_channels and params.axis == axis
-        return replace(params, block=block, is_narrow=dtype is DType.INT8, is_balanced=is_balanced)
+        return replace(params, is_narrow=dtype is DType.INT8, is_balanced=is_balanced)
 
     def _params_beside_bias(self, node: Node, roles: Weights, source: QParams, offsets: Array) -> QParams:
         plan, tensor, given = self._plan, node.input(roles.position), self._plan.weight_params.get(node)

@@ -55,7 +55,7 @@ class Tuned:
 
     def refitted(self, candidate: Candidate, context: Context) -> Candidate:
         with _blamed_on("layer-wise reconstruction"):
-            return self.fit(candidate, context).candidate or candidate
+            return self.fit(candidate, replace(context, caution=self.caution)).candidate or candidate
 
 
 @contextmanager

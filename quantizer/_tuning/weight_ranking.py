@@ -22,7 +22,9 @@ def rank_weight_precisions(model: Model, plan: Plan, effects: Effects) -> list[T
             continue
         (size, bits), noise = max(found), effects.weights.get(node, 0.0)
         if bits < 8 and "w8" in plan.settings.target.schemes:
-            steps.append((noise / (size * (8 - bits)), node, "w8"))
+            # A layer that multiplies in integers would be slower with `w8`.
+            is_hybrid = Use(node, 1) not in plan.dequantized and "dynamic" in plan.settings.target.schemes
+            steps.append((noise / (size * (8 - bits)), node, "dynamic" if is_hybrid else "w8"))
             noise, bits = noise / 4 ** (8 - bits), 8
         steps.append((noise / (size * (32 - bits)), node, str(DType.FLOAT32)))
     rungs: list[Types] = []

@@ -19,7 +19,9 @@ def model(gain_out=1.0, gain_in=1.0):
     x = net.op("TRANSPOSE", net.pool("MAX_POOL_2D", x, name="pool"), [0, 3, 1, 2], name="turned")
     x = net.op("RESHAPE", x, [1, 32], name="flat")
     weights = net.rng.normal(size=(10, 32)) * np.repeat(GAINS / gain_in, 4)
-    return net.build(net.op("FULLY_CONNECTED", x, weights, None, name="dense")), net.samples(16)
+    dense = net.op("FULLY_CONNECTED", x, weights, None, name="dense")
+    # With a second reader, the TRANSPOSE cannot be folded into the weights.
+    return net.build(dense, net.op("FULLY_CONNECTED", x, weights[:2] / 99, None)), net.samples(16)
 
 
 def layers_of(float_model, source, **options):

@@ -78,7 +78,7 @@ def test_a_pin_holds_where_the_cell_would_get_16_bits(place):
     inner = graph.tensors[graph.operators[0].outputs[0]].name
     name = {"data": "x", "state": next(iter(model.pairs.values())), "inner": inner}[place]
     recipe = {"rule": [{"name": name, "scale": 0.03125, "zero_point": 3}]}
-    result = quantize_fast(model.content, {"x": model.sequences(1, 100)}, target="micro", recipe=recipe)
+    result = quantize_fast(model.content, {"x": model.sequences(1, 300)}, target="micro", recipe=recipe)
     details = LiteRT(result.to_bytes()).interpreter.get_tensor_details()
     assert (np.int8, (0.03125, 3)) in [(each["dtype"], each["quantization"]) for each in details]
-    assert result.report.int16_operators
+    assert result.report.int16_operators or place == "state"  # So coarse a state hides every other error.

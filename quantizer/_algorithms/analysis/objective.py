@@ -31,6 +31,7 @@ class Scored:
     energy: float = 0.0  # In a mean sample. Zero for a head that does not count.
     emphasis: tuple[tuple[Slice, float], ...] = ()  # Factors that make faint slices count like the whole.
     holds_boxes: bool = False  # And nothing else, so that a detector's boxes count in its place.
+    are_logits: bool = False  # Of a language model, whose noise is twice its KL divergence.
 
     @classmethod
     def of(cls, head: Head, arrays: list[Array]) -> "Scored":
@@ -50,6 +51,8 @@ class Scored:
 
     def random_direction(self, values: Array, generator: np.random.Generator) -> Array:
         """The gradient of a sum of the visible values with random signs."""
+        if self.are_logits:
+            return _towards_drawn_tokens(values, generator)
         signs = generator.integers(0, 2, values.shape).astype(np.float32) * 2 - 1
         factors = np.ones_like(signs)
         for part, factor in self.emphasis:
@@ -59,6 +62,15 @@ class Scored:
 
     def _centred(self, values: Array) -> Array:
         return values - values.mean(-1, keepdims=True) if self.ignores_offset and values.size else values
+
+
+def _towards_drawn_tokens(logits: Array, generator: np.random.Generator) -> Array:
+    """The gradient of the loss of tokens that the model draws. Its square is the Fisher information."""
+    odds = np.exp(logits - logits.max(-1, keepdims=True)).reshape(-1, logits.shape[-1])
+    for row in odds:
+        row /= row.sum()
+        row[np.searchsorted(row[:-1].cumsum(dtype=np.float64), generator.random())] -= 1
+    return np.asarray(odds.reshape(logits.shape))
 
 
 def scored_tensors(entry: EntryPoint) -> list[Tensor]:
