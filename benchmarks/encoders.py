@@ -8,16 +8,13 @@ MODEL is a folder from `../shared/tools/text.py embedder`, or the name of a mode
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
-from commands import output_of
+from commands import measured, output_of, time_over_float
 
 OURS = {"default": [], "int16": ["--fallback", "int16"], "dynamic": ["--scheme", "dynamic"]}
 PEERS = ("dynamic_wi8_afp32", "static_wi8_ai8", "static_wi8_ai16")
@@ -35,32 +32,6 @@ if tool.need_calibration:
     ranges = tool.calibrate({key: rows}, num_threads=1)
 tool.quantize(ranges).export_model(result)
 """
-
-
-def measured(*command: object) -> tuple[float, float] | None:
-    """CPU seconds and peak GB, with those of its children. None if it fails."""
-    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    return (usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6) if child.returncode in (0, 3) else None
-
-
-def time_over_float(model: Path, result: Path) -> float:
-    """On one thread, taking turns."""
-    interpreters, seconds = (
-        [Interpreter(str(each), num_threads=1) for each in (model, result)],
-        np.zeros((15, 2)),
-    )
-    for interpreter in interpreters:
-        interpreter.allocate_tensors()
-        for detail in interpreter.get_input_details():
-            interpreter.set_tensor(detail["index"], np.ones(detail["shape"], detail["dtype"]))
-    for row, side in np.ndindex(seconds.shape):
-        started = time.process_time()
-        interpreters[side].invoke()
-        seconds[row, side] = time.process_time() - started
-    first, second = np.median(seconds, 0)
-    return second / first
 
 
 class Subject:
