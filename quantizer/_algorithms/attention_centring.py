@@ -19,7 +19,15 @@ from quantizer._algorithms.analysis.visibility import keeps_channels
 from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Node, Tensor
-from quantizer._interpreter.floats import Values, by_graph, is_activation, step_of, trace_each, variables
+from quantizer._interpreter.floats import (
+    Values,
+    by_graph,
+    is_activation,
+    sketch,
+    step_of,
+    trace_each,
+    variables,
+)
 from quantizer._numerics import Array
 from quantizer._ops import Trait, has_trait
 from quantizer._passes.editing import is_plain_float
@@ -47,9 +55,7 @@ def centre_attention(candidate: Candidate, context: Context) -> Applied:
         spreads = {node: moved for node, moved in spreads.items() if any(map(_is_multiplied, moved))}
         if not spreads:
             continue
-        # Of an activation, only the shape counts.
-        traced = trace_each(candidate.model, samples[:1], (t for t in graph.tensors if t.dtype.has_numpy))
-        values = {t: np.broadcast_to(np.float32(0), v.shape) if is_activation(t) else v for t, v in traced}
+        values = sketch(candidate.model, graph, samples[0])
         found = {node: each for node in spreads if (each := _offsets(graph, spreads[node], values, plan))}
         means = {node.output: np.zeros(node.input(1).shape[0]) for node in found}
         for tensor, array in trace_each(candidate.model, samples, means):

@@ -16,7 +16,7 @@ from quantizer._algorithms.analysis.visibility import is_channel_scaling, visibl
 from quantizer._algorithms.candidate import Candidate, set_constant
 from quantizer._algorithms.context import Context
 from quantizer._graph import Graph, Node, Tensor, Use
-from quantizer._interpreter.floats import by_graph, is_activation, trace_each
+from quantizer._interpreter.floats import by_graph, is_activation, sketch
 from quantizer._interpreter.rounding import rounding_params
 from quantizer._numerics import Array, DType, Range
 from quantizer._numerics.statistics import Observed
@@ -33,9 +33,7 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
     plan, private = candidate.solved(), candidate.private_constants()
     skipped = layers_in_bodies(candidate.model, plan)
     for graph, samples in by_graph(candidate.model, context.samples if plan.stored else []).items():
-        traced = trace_each(candidate.model, samples[:1], (t for t in graph.tensors if t.dtype.has_numpy))
-        # Of an activation, only the shape counts.
-        values = {t: np.broadcast_to(np.float32(0), v.shape) if is_activation(t) else v for t, v in traced}
+        values = sketch(candidate.model, graph, samples[0])
         pinned = {tensor for tensor in graph.tensors if plan.is_pinned(tensor) or tensor not in plan.observed}
         wide = {node for node in graph.nodes if plan.types.get(node, DType.FLOAT32).bits > 8}
         absorbing = {node for node in graph.nodes if absorbs_factors(node, private, node in wide)}

@@ -10,8 +10,9 @@ from quantizer._graph import EntryPoint, Graph, Model, Node, Tensor
 from quantizer._numerics import Array
 from quantizer._ops import definition_of
 from quantizer._ops.integer import fused_activation
-from quantizer._runtime import Executor, LiteRTBackend
+from quantizer._runtime import Executor
 from quantizer._runtime.constants import is_static, static_value
+from quantizer._runtime.litert import lending_backend
 
 _CLASS_CURVES = ("SOFTMAX", "LOG_SOFTMAX")
 _RESHAPES = ("RESHAPE", "SQUEEZE")
@@ -39,7 +40,7 @@ class ResponseMeter:
         self._peaks: dict[Tensor, float] = {}
         self._last_scores: Array | None = None
         observers = {tensor: partial(self._see, tensor) for tensor in filter(None, (*self._layers, scores))}
-        self._run = Executor(model, [LiteRTBackend(forgetful=True)], dict(observers)).runner(entry)
+        self._run = Executor(model, [lending_backend(model)], dict(observers)).runner(entry)
 
     def response_to(self, inputs: Sequence[Array]) -> Response:
         self._run(inputs)
@@ -59,7 +60,8 @@ class ResponseMeter:
         weights = np.full(len(rows), 1 / len(rows), rows.dtype)  # A product is far faster than mean().
         with np.errstate(all="ignore"):
             mean = weights @ rows
-            self._moments[tensor] = np.array([mean, weights @ np.square(rows - mean)], np.float64)
+            centred = rows - mean
+            self._moments[tensor] = np.array([mean, weights @ np.square(centred, out=centred)], np.float64)
 
 
 def _is_layer(node: Node) -> bool:

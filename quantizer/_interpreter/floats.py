@@ -102,6 +102,15 @@ def trace_each(
     return look_at(model, samples, watched, lambda tensor, values, number: np.array(values))
 
 
+def sketch(model: Model, graph: Graph, sample: Sample) -> Values:
+    """All that a graph computes from one sample. Of an activation, it holds only the shape."""
+
+    def look(tensor: Tensor, values: Array, number: int) -> Array:
+        return np.broadcast_to(np.float32(0), values.shape) if is_activation(tensor) else np.array(values)
+
+    return dict(look_at(model, [sample], (t for t in graph.tensors if t.dtype.has_numpy), look))
+
+
 def look_at(
     model: Model, samples: Sequence[Sample], watched: Iterable[Tensor], look: Look[_Found]
 ) -> Iterator[tuple[Tensor, _Found]]:
@@ -118,7 +127,7 @@ def look_at(
         parts[-1].append(tensor)
         room -= bytes_of(tensor)
     for part in parts:
-        lookers = [_Looker(model, part, look) for _ in range(threads_for(model, samples))]
+        lookers = [_Looker(model, part, look) for _ in range(threads_for(model, samples, part))]
         try:
             for found in in_turns(lookers, samples):
                 yield from found.items()
@@ -135,21 +144,23 @@ class _Looker(Generic[_Found]):
         self.executor = Executor(model, [lending_backend(model)], observers)
 
     def __call__(self, number: int, sample: Sample) -> dict[Tensor, _Found]:
-        self._number, self._found = number, {}
+        self._number = number
         self.executor.call(entry_of(self._model, sample).graph, sample.arrays)
-        return self._found
+        found, self._found = self._found, {}  # This object hangs in a cycle, and must hold nothing large.
+        return found
 
     def _show(self, tensor: Tensor, values: Array) -> None:
         if self._number is not None:
             self._found[tensor] = self._look(tensor, values, self._number)
 
 
-def threads_for(model: Model, samples: Sequence[Sample]) -> int:
-    """A second one needs a copy of the weights, and has to be worth setting up."""
+def threads_for(model: Model, samples: Sequence[Sample], watched: Iterable[Tensor]) -> int:
+    """A second one needs a copy of the weights and room for the watched tensors, and has to be worth that."""
     tensors = [tensor for graph in model.graphs for tensor in graph.tensors]
     weights = sum(bytes_of(tensor) for tensor in tensors if tensor.is_constant)
     is_worth_it = sum(map(bytes_of, filter(is_activation, tensors))) * (len(samples) - 1) > _WORTH_SHARING
-    return 2 if is_worth_it and weights < _MOST_COPIED_BYTES and not has_state(model) else 1
+    fits = weights < _MOST_COPIED_BYTES and sum(map(bytes_of, watched)) <= MOST_TRACED_BYTES / 2
+    return 2 if is_worth_it and fits and not has_state(model) else 1
 
 
 def bytes_of(tensor: Tensor) -> int:

@@ -13,7 +13,7 @@ from quantizer._data import Sample
 from quantizer._data.sequences import are_sequences
 from quantizer._evaluation.rarity import unusual_samples
 from quantizer._graph import Model, Tensor
-from quantizer._interpreter.floats import MOST_TRACED_BYTES, bytes_of, threads_for
+from quantizer._interpreter.floats import bytes_of, threads_for
 from quantizer._interpreter.turns import in_turns
 from quantizer._numerics import DType, Range
 from quantizer._numerics.statistics import Observed
@@ -78,8 +78,8 @@ class RangesSet:
         if not any(seen.highest for seen in observed.values()):
             return
         tensors = watched_tensors(candidate.model)
-        size, typical = sum(map(bytes_of, tensors)), parts.typical(parts.held_out)
-        threads = threads_for(candidate.model, typical) if size < MOST_TRACED_BYTES / 2 else 1
+        typical = parts.typical(parts.held_out)
+        threads = threads_for(candidate.model, typical, tensors)
         workers = [_extremes_in(candidate.model, parts.warm_up) for _ in range(threads)]
         is_stretched = are_sequences(parts.held_out)
         for sample, spans in zip(typical, in_turns(workers, typical), strict=True):
@@ -89,7 +89,7 @@ class RangesSet:
                     if _within(seen, [span]) != Range(seen.lowest[0], seen.highest[0]):
                         # A stretch with a gap would start again from the float model's state.
                         self.setting_none = [] if is_stretched else _without(self.setting_none, [sample])
-        if size > _WORTH_COLLECTING:
+        if sum(map(bytes_of, tensors)) > _WORTH_COLLECTING:
             del workers
             gc.collect()  # Their interpreters hang in cycles, and hold every activation.
 
