@@ -35,7 +35,8 @@ def first_result(side: str, path: str) -> float:
 
 
 def in_new_process(cache: str, *arguments: str) -> str:
-    environment = os.environ | {"QUANTIZER_CACHE_DIR": cache}
+    """With compiled Python modules, as an installed package has them."""
+    environment = os.environ | {"QUANTIZER_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
     return subprocess.run(
         [sys.executable, *arguments], env=environment, check=True, capture_output=True, text=True
     ).stdout

@@ -1,15 +1,14 @@
 """The plan of one inference, step by step, and how long each step takes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 from quantizer._graph import EntryPoint, Model, Node
-from quantizer._numerics import Array, DType
+from quantizer._numerics import Array
 from quantizer._runtime.codegen import GeneratedBackend
 from quantizer._runtime.codegen.peak import measure_peak
-from quantizer._runtime.codegen.program import Program
 from quantizer._runtime.devices import reference_backends
 from quantizer._runtime.executor import Executor
 from quantizer._runtime.partition import Backend, Region, Step
@@ -72,28 +71,19 @@ def trace_plan(
         if backend is generated and (program := generated.program(region, [value.shape for value in values])):
             plan.arena_bytes += program.schedule.arena.size
             plan.live_peak_bytes += program.schedule.arena.live_peak
-            for nodes, reason, count, seconds in _groups(program, values, timed):
-                dtype = next((n.output.dtype for n in nodes if count and len(n.inputs) > 1), DType.FLOAT32)
-                share = 100 * count / seconds / peak(dtype) if seconds and count else None
-                plan.regions.append(_planned(backend, nodes, reason, count, seconds, share))
+            times = program.time_groups(values, _REPEATS) if timed else None
+            for group in program.schedule.groups:
+                # A hybrid layer's ENCODE is a region of its own, and is shown under that name.
+                nodes = list(dict.fromkeys(n if n.op == "ENCODE" else origin_of(n) for n in group.nodes))
+                count = group.multiplications(program.schedule.shapes)
+                seconds, share = None if times is None else times.get(group, 0.0), None
+                if seconds and count and group.head:
+                    share = 100 * count / seconds / peak(group.head.input(0).dtype)
+                plan.regions.append(_planned(backend, nodes, group.ended_because, count, seconds, share))
         else:
             seconds = min(_seconds(step, values) for _ in range(_REPEATS)) if timed else None
             plan.regions.append(_planned(backend, region.nodes, reasons[region.nodes[0]], 0, seconds, None))
     return plan
-
-
-def _groups(
-    program: Program, inputs: Sequence[Array], timed: bool
-) -> Iterator[tuple[list[Node], str, int, float | None]]:
-    times = program.time_groups(inputs, _REPEATS) if timed else None
-    for group in program.schedule.groups:
-        nodes = list(dict.fromkeys(map(origin_of, group.nodes)))
-        yield (
-            nodes,
-            group.ended_because,
-            group.multiplications(program.schedule.shapes),
-            None if times is None else times.get(group, 0.0),
-        )
 
 
 def _planned(

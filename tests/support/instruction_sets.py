@@ -48,6 +48,9 @@ def _written_out(name, *operands):
     """After Intel's manual."""
     if "vpdpbusd" in name or "vpdpwssd" in name:
         return operands[0] + _dot(*operands[1:], is_unsigned="busd" in name)
+    if "pmadd.ub" in name or "pmaddubs" in name:
+        terms = operands[0].to("i32", unsigned=True) * operands[1].to("i32")
+        return sum(terms.shuffle(range(first, terms.lanes, 2)) for first in (0, 1)).saturate("i16")
     if "pmadd" in name:
         return _dot(*operands)
     if "packss" in name:

@@ -26,14 +26,18 @@ def target_machine(isa: Isa) -> Any:
     return target.create_target_machine(isa.name, isa.features, opt=2, jit=True)
 
 
-def compile_object(source: str, machine: Any) -> bytes:
+def optimized(source: str, machine: Any) -> Any:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # The kernels are already vector code. All that is left is to put variables in registers.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return bytes(machine.emit_object(module))
+    return module
+
+
+def compile_object(source: str, machine: Any) -> bytes:
+    return bytes(machine.emit_object(optimized(source, machine)))
 
 
 class Library:

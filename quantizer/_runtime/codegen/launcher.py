@@ -167,7 +167,8 @@ def _functions() -> tuple[Any, Any, Library]:
     )
     library = Library({"run": _SOURCE.replace("PAUSE", pause).replace("IDLE_SPINS", str(_IDLE_SPINS))}, isa)
     # ctypes releases the GIL for the length of each call.
-    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("run"))
+    run = ctypes.CFUNCTYPE(None)(library.address("run"))
+    run.argtypes = None  # type: ignore[assignment]  # It takes a `byref`, which is quickest unchecked.
     help_out = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("help"))
     return run, help_out, library
 

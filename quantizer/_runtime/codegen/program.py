@@ -23,6 +23,10 @@ from quantizer._runtime.schedule.lowering import origin_of
 _FALSE = np.zeros(1, np.bool_)
 
 
+def _reference(job: Array) -> object:
+    return ctypes.byref(ctypes.c_char.from_address(job.ctypes.data))
+
+
 class Program:
     def __init__(self, schedule: Schedule, isa: Isa, team: Team) -> None:
         self.schedule, self._team = schedule, team
@@ -59,7 +63,7 @@ class Program:
         self._is_shared = bool(self._steps[:, 3].any())
         self._scratch = aligned_zeros(scratch_bytes * team.threads)
         self._job = team.job(self._steps, self._scratch)
-        self._job_address = ctypes.c_void_p(self._job.ctypes.data)
+        self._job_address = _reference(self._job)
         self._inputs = [self._view(tensor) for tensor in schedule.region.inputs]
         self._outputs = [self._view(tensor) for tensor in schedule.region.outputs]
 
@@ -114,7 +118,7 @@ class Program:
     def time_groups(self, inputs: Sequence[Array], repeats: int) -> dict[Group, float]:
         """The best time of each group in seconds. They run in their order, so caches are as they will be."""
         jobs = [self._team.job(self._steps[at : at + 1], self._scratch) for at in range(len(self._steps))]
-        addresses, best = [ctypes.c_void_p(job.ctypes.data) for job in jobs], [float("inf")] * len(jobs)
+        addresses, best = [_reference(job) for job in jobs], [float("inf")] * len(jobs)
         for _ in range(repeats):
             self.run(inputs)
             for slot, value in zip(self._inputs, inputs, strict=True):

@@ -53,6 +53,15 @@ def test_int4_weights_with_and_without_blocks(depth, block_size, monkeypatch):
             assert_like_litert(content, [values], BUILTIN if block_size else REFERENCE, 1e-5)
 
 
+@pytest.mark.parametrize(("path", "written_out"), [("avx2", False), ("avx2", True), ("avx512", False)])
+def test_the_largest_products_with_int4_weights_do_not_saturate(path, written_out, monkeypatch):
+    instruction_sets.use(path, monkeypatch, written_out)
+    net = Net()
+    weights = net.const(np.repeat([[-8], [7]] * 9, 64, axis=1), "int4", q=(np.ones(18), 0))
+    output = net.op("FULLY_CONNECTED", net.input(2, 64), weights, np.zeros(18), asymmetricQuantizeInputs=True)
+    assert_like_litert(net.build(output), [np.ones((2, 64), np.float32)], REFERENCE, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("width", "options"),
     [(50, {"scheme": "w8"}), (50, {"scheme": "w4"}), (96, {"scheme": "w4", "block_size": 32})],

@@ -17,7 +17,7 @@ from quantizer._runtime.codegen.isa import Isa
 from quantizer._runtime.codegen.kernels import kernels_for
 from tests.support import instruction_sets, layers
 from tests.support.generated import schedules
-from tests.support.judges import REFERENCE, LiteRT
+from tests.support.judges import BUILTIN, REFERENCE, LiteRT
 from tests.support.net import SAME, Net
 
 ARM = "aarch64-unknown-linux-gnu"
@@ -119,6 +119,18 @@ def test_arm_code_is_bit_exact(kind, features, tmp_path):
             content, inputs = net.build(getattr(layers, kind)(net)), layers.random_inputs(net)
         (actual,) = run_on_arm(content, inputs, Isa(ARM, features=features), tmp_path)
         np.testing.assert_array_equal(actual, LiteRT(content, REFERENCE).raw(inputs)[0], strict=True)
+
+
+@needs_qemu
+@pytest.mark.parametrize("features", ["+neon,+dotprod,+i8mm", "+neon"])
+def test_arm_code_reads_int4_weights_in_blocks(features, tmp_path):
+    net = Net()
+    content = quantizer.quantize(
+        net.build(net.dense(net.input(5, 96), 20)), scheme="w4", block_size=32, effort="fast"
+    ).to_bytes()
+    (inputs,) = net.samples(1)
+    (actual,) = run_on_arm(content, inputs, Isa(ARM, features=features), tmp_path)
+    np.testing.assert_allclose(actual, LiteRT(content, BUILTIN).raw(inputs)[0], atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(

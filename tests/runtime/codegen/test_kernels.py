@@ -120,6 +120,23 @@ def test_a_large_sum_is_exact_for_every_two_codes(code, dtype):
         )
 
 
+@pytest.mark.parametrize(
+    ("code", "shape", "axis"),
+    [
+        ("FULLY_CONNECTED", (20, 18), 0),
+        ("CONV_2D", (20, 3, 3, 18), 0),
+        ("DEPTHWISE_CONV_2D", (1, 3, 3, 18), 3),
+    ],
+)
+def test_int4_weights_under_int8_values(code, shape, axis):
+    net, scales = Net(), np.linspace(0.01, 0.02, shape[axis])
+    weights = net.const(net.rng.integers(-8, 8, shape), "int4", q=(scales, 0, axis))
+    bias = net.const(net.rng.integers(-99, 99, len(scales)), q=(scales, 0))
+    window = {} if code == "FULLY_CONNECTED" else {"padding": SAME, "strideW": 1, "strideH": 1}
+    output = net.op(code, net.input(1, 4, 4, 18, dtype="int8", q=(1, 5)), weights, bias, q=(1, -3), **window)
+    layers.assert_exact(net, output, "cpu", "generated")
+
+
 def test_empty_tensors_pass():
     net = Net()
     content = net.build(net.concat(net.op("TANH", net.input(-1, 3)), net.input(1, 3), axis=0))

@@ -10,7 +10,7 @@ from quantizer._runtime.codegen.ir import Emitter
 from quantizer._runtime.codegen.ir.values import BITS
 from quantizer._runtime.codegen.kernels.encoding import Encodings
 from quantizer._runtime.codegen.kernels.layers import LayerConstants, has_nibbles
-from quantizer._runtime.codegen.kernels.products import Product, layer_product
+from quantizer._runtime.codegen.kernels.products import Nibbles, Product, layer_product
 from quantizer._runtime.codegen.kernels.rows import Epilogue
 from quantizer._runtime.codegen.kernels.staging import Band, Image, convert
 from quantizer._runtime.codegen.kernels.tasks import band_of_task, band_size
@@ -62,7 +62,13 @@ def pointwise(emit: Emitter, group: Group) -> None:
     assert node is not None
     source, (channels, *_, depth) = node.input(0), node.input(1).shape
     pixels = math.prod(emit.shape(source)) // depth
-    product = layer_product(source, node.input(1), emit.isa, pixels).for_channels(channels)
+    product, length = (
+        layer_product(source, node.input(1), emit.isa, pixels),
+        block_size(node.input(1)) or depth,
+    )
+    if has_nibbles(node) and emit.isa.has("avx2") and not emit.isa.has_vnni and length % Nibbles.RUN == 0:
+        product, length = Nibbles(source, emit.isa), Nibbles.RUN
+    product = product.for_channels(channels)
     largest, work = _band_pixels(node, product, depth), pixels * channels * depth
     tiling = Tiling.choose(
         product, band_size(emit, pixels, largest, work), channels, spare=4 * has_nibbles(node)
@@ -74,7 +80,6 @@ def pointwise(emit: Emitter, group: Group) -> None:
     if product.needs_staging:
         raw, staged = staged, emit.scratch(product.staged, count * depth)
         convert(emit, product, raw, staged, count * depth)
-    length = block_size(node.input(1)) or depth
     reads = Reads(np.arange(count) * depth, length, (1, depth // length), (0, length))
     encodings = Encodings.of(emit, node, first)
     multiplication = _multiplication(emit, node, product, tiling, reads, encodings)

@@ -10,16 +10,16 @@ from quantizer._numerics import Array, DType
 from quantizer._numerics.dtypes import pack_bits
 from quantizer._ops import definition_of
 from quantizer._ops.weighted import IntegerOperands
-from quantizer._runtime.codegen.ir import F16, F32, I16, I32, Emitter, Index, Pointer, Value
+from quantizer._runtime.codegen.ir import F16, F32, I8, I16, I32, Emitter, Index, Pointer, Value
 from quantizer._runtime.codegen.ir.values import join
 from quantizer._runtime.codegen.kernels.encoding import Encodings
 from quantizer._runtime.codegen.kernels.finishes import Finish, float_finish, hybrid_finish, integer_finish
-from quantizer._runtime.codegen.kernels.products import Product
+from quantizer._runtime.codegen.kernels.products import Nibbles, Product
 from quantizer._runtime.codegen.kernels.rescale import PerChannel
 from quantizer._runtime.constants import StoredWeights, static_value, stored_weights
 from quantizer._runtime.schedule.hybrid import block_size, is_encoded, weight_scales
 
-_NIBBLE_FACTOR = 16  # An int4 weight is multiplied as the upper half of a byte.
+_NIBBLE_FACTOR = 16  # Of an int4 weight that is multiplied as the upper half of a byte, which is quickest.
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,13 @@ class Packed:
     step: int
     decode: Callable[[Pointer, Index], Value]
     size: int = 0  # In bytes, of weights that come from memory.
-    words: int = 1  # That are stored together: the two halves of each byte belong to two words.
+    unpack: Callable[[Value], list[Value]] | None = None  # If the halves of each byte belong to two words.
     block_scales: "Packed | None" = None
+
+    @property
+    def words(self) -> int:
+        """That are stored together."""
+        return 2 if self.unpack else 1
 
     def __add__(self, vectors: Index) -> "Packed":
         return replace(self, first=self.first + vectors * self.step)
@@ -46,11 +51,16 @@ class Packed:
                 self.decode(self.first + (word * len(slots) + at * self.words) * self.step, slot)
                 for at, slot in enumerate(slots)
             ]
-            if self.words == 1:
-                yield vectors
-                continue
-            yield [(vector.view(I16) << 4).view(vector.element) & -16 for vector in vectors]
-            yield [vector & -16 for vector in vectors]
+            yield from map(list, zip(*map(self.unpack, vectors), strict=True)) if self.unpack else [vectors]
+
+
+def _upper_halves(pairs: Value) -> list[Value]:
+    return [(pairs.view(I16) << 4).view(I8) & -16, pairs & -16]
+
+
+def _whole_bytes(pairs: Value) -> list[Value]:
+    """Of weights that are stored with 8 added."""
+    return [(half & 15) - 8 for half in (pairs, pairs.view(I16).shift_right_unsigned(4).view(I8))]
 
 
 class LayerConstants:
@@ -95,8 +105,10 @@ class LayerConstants:
             self.finish = float_finish(emit, node, product.lanes, offsets, factors)
             return
         scales, unit = weight_scales(weights, roles.channel_axis)[slots], _NIBBLE_FACTOR**self.keeps_nibbles
+        if isinstance(product, Nibbles):  # Its sums are scaled after each run, as if that were a block.
+            scales, unit = scales.repeat(weights.shape[1] // scales.shape[1] // product.RUN, axis=1), 1
         totals = self._sums(scales.shape[1]) * unit
-        if scales.shape[1] > 1:
+        if scales.shape[1] > 1 or isinstance(product, Nibbles):
             self._block_scales, totals, scales = scales, totals * scales.astype(np.float64), np.ones(1)
         factors = scales.astype(np.float32) / unit
         self.finish = hybrid_finish(emit, node, product, offsets, factors, totals.sum(axis=1), encodings)
@@ -114,8 +126,10 @@ class LayerConstants:
         lanes, step = product.lanes, product.lanes * product.group
         if self.keeps_nibbles:
             low, high = vectors.reshape(-1, 2, width * product.group).view(np.uint8).transpose(1, 0, 2)
-            vectors = (low & 15) | (high << 4)
-            packed = Packed(emit.table(vectors), step // 2, lambda at, slot: at.load(step), words=2)
+            vectors, unpack = (low & 15) | (high << 4), _upper_halves
+            if isinstance(product, Nibbles):
+                vectors, unpack = vectors ^ 0x88, _whole_bytes
+            packed = Packed(emit.table(vectors), step // 2, lambda at, slot: at.load(step), unpack=unpack)
         elif product.group > 1:
             table = emit.table(vectors, np.int16 if is_reused and product.staged == I16 else None)
             packed = Packed(table, step, lambda at, slot: at.load(step))

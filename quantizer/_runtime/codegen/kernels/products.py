@@ -51,6 +51,9 @@ class Product:
             for totals, word in zip(sums, map(self.word, words), strict=True)
         ]
 
+    def as_floats(self, sums: Value) -> Value:
+        return sums.to(F32)
+
     def rearranged(self, sums: Sums) -> Sums:
         """Between the order of pixels and channels and the one that `add_to_tile` keeps, either way."""
         return sums
@@ -115,6 +118,25 @@ class Quads(Pairs):
         return join([each[0].call("llvm.aarch64.neon.sdot.v4i32.v16i8", *each) for each in halves])
 
 
+class Nibbles(Quads):
+    """Bytes against int4 weights, without VNNI. Nothing saturates, and a `RUN` fits two int16 sums."""
+
+    RUN = 32
+
+    def __init__(self, source: Tensor, isa: Isa) -> None:
+        super().__init__(source, isa)
+        self.latency = 1
+
+    def add(self, total: Value, word: Value, weights: Value) -> Value:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        halves = total.view(I16)
+        return (halves + halves.call(name, word, weights)).view(I32).opaque()
+
+    def as_floats(self, sums: Value) -> Value:
+        halves = sums.view(I16)
+        return self._pair_sums(halves, halves.like(1)).to(F32)
+
+
 class Octets(Quads):
     """Arm's SMMLA: eight bytes of two pixels against eight bytes of two channels, into four sums.
 
@@ -125,7 +147,7 @@ class Octets(Quads):
 
     def __init__(self, source: Tensor, isa: Isa) -> None:
         super().__init__(source, isa)
-        self.registers = 14  # A vector of weights is twice as long.
+        self.registers = 10  # A vector of weights is twice as long, and a larger tile spills.
 
     def add_to_tile(self, sums: Sums, words: list[Pointer], weights: list[Value]) -> Sums:
         result = []

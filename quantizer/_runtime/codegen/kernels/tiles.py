@@ -134,7 +134,7 @@ class Multiplication:
         starts = starts + starts[-1:] * (-len(starts) % product.pixels)
         initial = product.rearranged([[self._finish.start(slot) for slot in slots]] * len(starts))
         sums = [[emit.variable(value) for value in values] for values in initial]
-        scaled = _ScaledSums(emit, tiling) if self._weights.block_scales else None
+        scaled = _ScaledSums(emit, product, tiling) if self._weights.block_scales else None
 
         packed = self._weights + block * (self._runs * self._words * tiling.vectors)
         for y in emit.loop(reads.grid[0]):
@@ -192,7 +192,8 @@ class Multiplication:
 class _ScaledSums:
     """For weights in blocks: the float totals of a tile. Its integer sums fill the registers."""
 
-    def __init__(self, emit: Emitter, tiling: Tiling) -> None:
+    def __init__(self, emit: Emitter, product: Product, tiling: Tiling) -> None:
+        self._as_floats = product.as_floats
         first, self._lanes = emit.scratch(F32, tiling.rows * tiling.width), tiling.lanes
         self._places = [
             [first + (row * tiling.width + at) for at in range(0, tiling.width, tiling.lanes)]
@@ -205,7 +206,7 @@ class _ScaledSums:
         for vector in range(len(sums[0])):
             factor = (scales + vector).load(0)
             for places, values in zip(self._places, sums, strict=False):
-                total = values[vector].to(F32).times_plus(factor, places[vector].load(self._lanes))
+                total = self._as_floats(values[vector]).times_plus(factor, places[vector].load(self._lanes))
                 places[vector].store(total)
 
     def totals(self) -> Sums:
