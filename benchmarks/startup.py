@@ -1,4 +1,4 @@
-"""Seconds from loading a model to its first result, and the arena's size, each in a new process.
+"""CPU seconds from loading a model to its first result, and the arena's size, each in a new process.
 
 python benchmarks/startup.py ../shared/corpus/int8/*.tfconv.tflite
 """
@@ -21,7 +21,7 @@ def first_result(side: str, path: str) -> float:
     """The clock includes importing our package and LLVM. NumPy and LiteRT are loaded on both sides."""
     detail = Interpreter(path).get_input_details()[0]
     values = np.zeros(detail["shape"], detail["dtype"])
-    start = time.perf_counter()
+    start = time.process_time()
     if side == "ours":
         import quantizer
 
@@ -31,7 +31,7 @@ def first_result(side: str, path: str) -> float:
         interpreter.allocate_tensors()
         interpreter.set_tensor(detail["index"], values)
         interpreter.invoke()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def in_new_process(cache: str, *arguments: str) -> str:
