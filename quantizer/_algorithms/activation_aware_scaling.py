@@ -18,6 +18,7 @@ from quantizer._graph import Buffer, Graph, Model, Node, Tensor, Use
 from quantizer._interpreter.lockstep import Runs, interpret
 from quantizer._numerics import Array, DType, Shape
 from quantizer._ops import Trait, has_trait
+from quantizer._passes.editing import floats_in
 from quantizer._passes.norm_gains import channel_constant, is_dense_layer
 from quantizer._passes.rotation import table_position
 from quantizer._planning.weight_formats import choose_weight_formats
@@ -66,8 +67,10 @@ def _absorbers(graph: Graph, tensor: Tensor) -> list[Use]:
         return [Use(node, at)]
     if (at := channel_constant(node, "ADD")) is not None:
         return (before := _absorbers(graph, node.input(1 - at))) and [*before, Use(node, at)]
-    is_gate = node.op == "MUL" and node.input(0) is not node.input(1)
-    sources = node.present_inputs if is_gate else node.present_inputs[: has_trait(node, Trait.RESHAPES)]
+    if node.op == "MUL" and node.input(0) is not node.input(1):
+        sources = node.present_inputs  # Either side of a gate will do.
+    else:
+        sources = [node.input(0)] if has_trait(node, Trait.RESHAPES) else []
     found = (_absorbers(graph, each) for each in sources if each.dimensions[-1:] == tensor.dimensions[-1:])
     return next(filter(None, found), [])
 
@@ -101,8 +104,8 @@ def _rescale(
 ) -> None:
     @cache  # What was shared stays shared.
     def scaled(buffer: Buffer, shape: Shape, axis: int, power: int) -> Buffer:
-        values = Tensor("", DType.FLOAT32, shape, buffer=buffer).value
-        return Buffer.of(values * (factors if axis else factors[:, None]) ** power, DType.FLOAT32)
+        along = factors if axis else factors[:, None]
+        return Buffer.of(floats_in(buffer, shape) * along**power, DType.FLOAT32)
 
     @cache
     def scaled_tensor(old: Tensor, axis: int, power: int) -> Tensor:

@@ -4,8 +4,8 @@ from collections.abc import Container
 
 import numpy as np
 
-from quantizer._graph import Graph, Node, Tensor
-from quantizer._numerics import DType, Shape
+from quantizer._graph import Buffer, Graph, Node, Tensor
+from quantizer._numerics import Array, DType, Shape
 
 
 def private_producer(graph: Graph, tensor: Tensor, ops: Container[str]) -> Node | None:
@@ -21,6 +21,10 @@ def same_encoding(one: Tensor, other: Tensor) -> bool:
 def is_plain_float(tensor: Tensor) -> bool:
     """A constant that is neither compressed nor sparse."""
     return tensor.is_constant and tensor.dtype is DType.FLOAT32 and tensor.sparsity is None
+
+
+def floats_in(buffer: Buffer, shape: Shape) -> Array:
+    return Tensor("", DType.FLOAT32, shape, buffer=buffer).value
 
 
 def bypass(graph: Graph, node: Node, source: Tensor) -> bool:

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from quantizer._graph import Buffer, Graph, Model, Node, Tensor
-from quantizer._numerics import DType
-from quantizer._passes.editing import bypass, is_plain_float
+from quantizer._numerics import DType, Shape
+from quantizer._passes.editing import bypass, floats_in, is_plain_float
 
 
 def is_dense_layer(node: Node) -> bool:
@@ -42,9 +42,8 @@ def fold_gains(model: Model, spared: Container[Buffer]) -> None:
     """
 
     @cache
-    def scaled(weights: Buffer, gain: Buffer) -> Buffer:
-        factors = gain.bytes.view(np.float32)
-        return Buffer.of(weights.bytes.view(np.float32).reshape(-1, len(factors)) * factors, DType.FLOAT32)
+    def scaled(weights: Buffer, shape: Shape, gain: Buffer) -> Buffer:
+        return Buffer.of(floats_in(weights, shape) * floats_in(gain, shape[1:]), DType.FLOAT32)
 
     for graph in model.graphs:
         for node in graph.nodes:
@@ -63,7 +62,9 @@ def fold_gains(model: Model, spared: Container[Buffer]) -> None:
                 _fold_offset(graph, last, node.output)
             for layer in layers:
                 weights = layer.input(1)
-                graph.set_input(layer, 1, weights.clone(buffer=scaled(weights.buffer, gain.buffer)))
+                graph.set_input(
+                    layer, 1, weights.clone(buffer=scaled(weights.buffer, weights.shape, gain.buffer))
+                )
             if is_rms_norm(node):
                 graph.set_input(node, at, Tensor.constant(gain.name, np.ones(gain.shape), DType.FLOAT32))
             else:

@@ -19,7 +19,7 @@ import numpy as np
 from quantizer._graph import Buffer, Graph, Model, Node, Tensor, Use
 from quantizer._numerics import DType, Shape
 from quantizer._ops import Trait, has_trait
-from quantizer._passes.editing import is_plain_float, reshape_node
+from quantizer._passes.editing import floats_in, is_plain_float, reshape_node
 from quantizer._passes.norm_gains import is_dense_layer, is_rms_norm
 
 ROTATED = "/rotated"  # Ends the name of a tensor that no longer holds the float model's values.
@@ -183,7 +183,7 @@ class _Rotator:
                 graph.set_input(node, at, tensor)
 
     def _turn(self, buffer: Buffer, shape: Shape, axes: tuple[int, ...]) -> Buffer:
-        values, block = buffer.bytes.view(np.float32)[: math.prod(shape)], len(self._matrix)
+        values, block = floats_in(buffer, shape), len(self._matrix)
         for axis in axes:
             if axis == 0:
                 values = self._matrix @ values.reshape(-1, block, shape[1])
