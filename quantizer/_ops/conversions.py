@@ -52,6 +52,10 @@ def _cast(node: Node) -> Compute:
     return quietly(lambda values: values.astype(target.numpy))
 
 
+def _cast_version(node: Node) -> int | None:
+    return 3 if DType.INT8 in (node.input(0).dtype, node.output.dtype) else None
+
+
 def _quantize_version(node: Node) -> int | None:
     return 2 if node.output.dtype is DType.INT16 else None
 
@@ -81,6 +85,7 @@ OPERATORS = [
     ),
     Operator(
         "CAST",
+        versions=Versions(by_feature=_cast_version, runtimes={3: "2.8.0"}),
         kernel=_cast,
         shape=same_shape,
         stays_float="it converts real values, and ignores scales",

@@ -22,7 +22,7 @@ _GUARD = 1e-9
 
 def lower_counts(model: Model, plan: Plan) -> None:
     """Edits the float model, and the ranges in the plan."""
-    if plan.settings.widest is DType.FLOAT32:
+    if plan.settings.widest is DType.FLOAT32 or not plan.settings.target.kernels.like_litert:
         return
     for graph in model.graphs:
         for node in graph.nodes:
@@ -43,7 +43,8 @@ def _cast_to_codes(graph: Graph, cast: Node, plan: Plan) -> None:
     mask -> CAST(float)    =>    mask -> CAST(int8, scale 1) -> DEQUANTIZE
     """
     result, largest = cast.output, plan.observed[cast.output].extremes.magnitude
-    dtype = DType.INT8 if largest <= 1 else DType.INT16
+    is_unsigned = plan.settings.scheme.activations is DType.UINT8 and plan.observed[result].extremes.low >= 0
+    dtype = DType.INT16 if largest > 1 else DType.UINT8 if is_unsigned else DType.INT8
     if largest * _ROOM <= dtype.limits[1] and dtype.bits <= plan.settings.widest.bits:
         codes = result.clone(name=f"{result.name}/codes", dtype=dtype, qparams=QParams.of(dtype, 1.0))
         replace_node(
@@ -58,24 +59,27 @@ def _divide_by_count(graph: Graph, division: Node, plan: Plan) -> None:
     """
     total, count = division.input(0), guarded(division.input(1))[0]
     counting = _back_to_sum(count)
-    if not counting or count.shape != division.input(1).shape or not _is_whole(counting[-1].input(0)):
+    if not counting or count.shape != division.input(1).shape or count not in plan.observed:
         return
-    most, seen, mean = (
-        reduced_count(counting[-1]),
-        plan.observed[count].extremes,
-        plan.range_of(division.output),
-    )
-    if most is None or seen.low < 0 or seen.high > most:
+    most, seen, mask = reduced_count(counting[-1]), plan.observed[count].extremes, counting[-1].input(0)
+    if most is None or seen.low < (0 if _is_whole(mask) else 1) or seen.high > most:
         return
-    is_wide = plan.settings.widest is DType.INT16
+    if (
+        mask in plan.observed
+        and not 0 <= plan.observed[mask].extremes.low <= plan.observed[mask].extremes.high <= 1
+    ):
+        return
+    is_wide, mean = plan.settings.widest is DType.INT16, plan.range_of(division.output)
     most = most if is_wide else max(int(seen.high), 1)  # int8 has no bits to spare.
 
-    # The ADD also gives the count a scale of its own, over which RSQRT spreads its table.
-    tiny = Tensor.constant(f"{division.name}/guard", [_GUARD], DType.FLOAT32)
-    positive, root = (count.clone(name=f"{division.name}/{role}") for role in ("count", "root"))
+    one, tiny = (
+        Tensor.constant(f"{division.name}/{n}", [v], DType.FLOAT32) for n, v in (("one", 1), ("e", _GUARD))
+    )
+    fine, positive, root = (count.clone(name=f"{division.name}/{role}") for role in ("fine", "count", "root"))
     half = division.output.clone(name=f"{division.name}/half")
     steps = [
-        Node("ADD", (count, tiny), (positive,)),
+        Node("MUL", (count, one), (fine,)),  # For a scale of its own, over which RSQRT spreads its table.
+        Node("ADD", (fine, tiny), (positive,)),
         Node("RSQRT", (positive,), (root,)),
         Node("MUL", (total, root), (half,)),
         Node("MUL", (half, root), division.outputs, dict(division.options)),
@@ -87,6 +91,7 @@ def _divide_by_count(graph: Graph, division: Node, plan: Plan) -> None:
 
     summing = _back_to_sum(total) if is_wide else []
     spans = {
+        fine: Range(0, most),
         positive: Range(1, most),
         root: Range(0, 1),
         half: Range(*(end * math.sqrt(most) for end in mean)),
@@ -102,10 +107,16 @@ def _divide_by_count(graph: Graph, division: Node, plan: Plan) -> None:
 def _back_to_sum(tensor: Tensor) -> list[Node]:
     """The operators from a tensor back to the SUM that it holds. Empty if it holds none."""
     path = []
-    while (node := tensor.producer) and (has_trait(node, Trait.RESHAPES) or _casts_whole_numbers(node)):
+    while (node := tensor.producer) and (
+        has_trait(node, Trait.RESHAPES) or _casts_whole_numbers(node) or _is_at_least_one(node)
+    ):
         path.append(node)
         tensor = node.input(0)
     return [*path, node] if node and node.op == "SUM" else []
+
+
+def _is_at_least_one(node: Node) -> bool:
+    return node.op == "MAXIMUM" and node.input(1).is_constant and bool((node.input(1).value == 1).all())
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -12,21 +12,24 @@ from tests.support.planning import quantize_fast
 ENGINES = BUILTIN, REFERENCE, XNNPACK
 
 
-def texts(lengths, seed):
+def texts(lengths, dtype, seed):
     rng = np.random.default_rng(seed)
-    return [[np.float32(rng.normal(1, 1, (1, 64, 8))), np.int32(np.arange(64)[None] < n)] for n in lengths]
+    return [
+        [np.float32(rng.normal(1, 1, (1, 64, 8))), (np.arange(64)[None] < n).astype(dtype)] for n in lengths
+    ]
 
 
-@pytest.mark.parametrize("counts_integers", [False, True])
-def test_pooling_holds_for_texts_far_longer_than_calibration_saw(counts_integers):
+@pytest.mark.parametrize(
+    "dtype, form",
+    [("int32", {}), ("int64", {"counts_integers": True}), ("int64", {"floor": 1.0}), ("float32", {})],
+)
+def test_pooling_holds_for_texts_far_longer_than_calibration_saw(dtype, form):
     net = Net()
-    model = net.build(
-        mean_of_tokens(net, net.input(1, 64, 8), net.input(1, 64, dtype="int32"), counts_integers)
-    )
-    content = quantize_fast(model, texts([4, 5, 6, 8] * 4, 0), fallback="int16").to_bytes()
+    model = net.build(mean_of_tokens(net, net.input(1, 64, 8), net.input(1, 64, dtype=dtype), **form))
+    content = quantize_fast(model, texts([3, 5, 6, 8] * 4, dtype, 0), fallback="int16").to_bytes()
     assert Parsed(content).reading("float32") == []
-    for length in (4, 20, 64):
-        assert worst_sqnr(model, content, texts([length] * 4, 1), ENGINES) > 30
+    for length in (3, 20, 64):
+        assert worst_sqnr(model, content, texts([length] * 4, dtype, 1), ENGINES) > 33
 
 
 def scaled_by_integers(largest):

@@ -44,14 +44,15 @@ def attention(net, x, mask=None, offset=0.0, is_fused=False):
     return net.op("FULLY_CONNECTED", mixed, last, -last @ biases[2], keepNumDims=True)
 
 
-def mean_of_tokens(net, x, mask, counts_integers=False):
+def mean_of_tokens(net, x, mask, counts_integers=False, floor=1e-9):
     column = net.op("RESHAPE", mask, [1, x.shape[1], 1])
     if counts_integers:
         kept = net.op("SELECT_V2", net.op("CAST", column, dtype="bool"), x, 0.0)
         count = net.op("CAST", net.op("SUM", mask, [1], keepDims=True), dtype="float32")
     else:
-        kept = net.op("MUL", x, weights := net.op("CAST", column, dtype="float32"))
-        count = net.op("MAXIMUM", net.op("SUM", weights, [1], keepDims=False), [[1e-9]])
+        weights = column if mask.dtype == "float32" else net.op("CAST", column, dtype="float32")
+        kept = net.op("MUL", x, weights)
+        count = net.op("MAXIMUM", net.op("SUM", weights, [1], keepDims=False), [[floor]])
     return net.op("DIV", net.op("SUM", kept, [1], keepDims=False), count)
 
 
