@@ -32,9 +32,13 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
     candidate, changed = candidate.copy(), False
     plan, private = candidate.solved(), candidate.private_constants()
     skipped = layers_in_bodies(candidate.model, plan)
-    for graph, samples in by_graph(candidate.model, context.samples if plan.stored else []).items():
+    # With `dynamic`, it is SmoothQuant: the factors go into the scales of normalizations.
+    is_dynamic = not plan.needs_data and plan.settings.scheme.is_hybrid and candidate.has("RSQRT", "SQRT")
+    for graph, samples in by_graph(
+        candidate.model, context.samples if plan.stored or is_dynamic else []
+    ).items():
         values = sketch(candidate.model, graph, samples[0])
-        pinned = {tensor for tensor in graph.tensors if plan.is_pinned(tensor) or tensor not in plan.observed}
+        pinned = {t for t in graph.tensors if plan.is_pinned(t) or not (is_dynamic or t in plan.observed)}
         wide = {node for node in graph.nodes if plan.types.get(node, DType.FLOAT32).bits > 8}
         absorbing = {node for node in graph.nodes if absorbs_factors(node, private, node in wide)}
         for node in graph.nodes:
@@ -45,7 +49,7 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
                 )
         channels = Channels(graph, values, absorbing, pinned)
         free = {tensor: numbers for tensor, numbers in channels.numbers.items() if (numbers > FIXED).any()}
-        if not any(rounding_params(tensor, plan) for tensor in free):
+        if not any(_bits(tensor, plan) for tensor in free):
             continue
         own = replace(context, samples=samples)
         profiles = survey(candidate.model, {tensor: numbers.shape for tensor, numbers in free.items()}, own)
@@ -53,19 +57,28 @@ def equalize(candidate: Candidate, context: Context) -> Applied:
         for tensor, profile in profiles.items():
             # A sample that is not among these went far beyond them, in channels that nobody knows.
             reach = float(max(-profile.low.min(), profile.high.max()))
-            unexplained[tensor] = max(
-                plan.range_of(tensor).magnitude / context.room - context.far_beyond * reach, 0
-            )
+            calibrated = 0 if is_dynamic else plan.range_of(tensor).magnitude
+            unexplained[tensor] = max(calibrated / context.room - context.far_beyond * reach, 0)
             low, high = visible_bounds(graph, tensor)
             if np.shape(low) in ((), profile.low.shape[-1:]):
                 profile.low, profile.high = np.maximum(profile.low, low), np.minimum(profile.high, high)
         divisors = _choose_divisors(channels, profiles, unexplained, plan, own)
         divisors = _storable(divisors, channels, plan, candidate.plan)
         _rescale(graph, channels, divisors, values)
-        for tensor, profile in profiles.items():
+        for tensor, profile in () if is_dynamic else profiles.items():
             candidate.plan.observed[tensor] = _moved(plan.observed[tensor], profile, divisors[free[tensor]])
         changed = True
     return Applied(candidate if changed else None, skipped)
+
+
+def _bits(tensor: Tensor, plan: Plan) -> int:
+    """What it is rounded to, by the plan or by a hybrid kernel as that runs. 0 if it stays float."""
+    if params := rounding_params(tensor, plan):
+        return params.dtype.bits
+    weights = (
+        Use(node, 1) for node in tensor.consumers if node.op == "FULLY_CONNECTED" and node not in plan.types
+    )
+    return 8 * any(use in plan.reads and use not in plan.dequantized for use in weights)
 
 
 def _choose_divisors(
@@ -88,9 +101,9 @@ def _choose_divisors(
         reach = reach + unexplained[tensor]
         if tensor in channels.capped:
             np.maximum.at(least, numbers, reach / 6)
-        if (params := rounding_params(tensor, plan)) and reach.any():
+        if (bits := _bits(tensor, plan)) and reach.any():
             fill = _fills(profile, unexplained[tensor])
-            step = (profile.high.max() - profile.low.min()) / 2**params.dtype.bits
+            step = (profile.high.max() - profile.low.min()) / 2**bits
             cost = profile.weight.ravel() * float(step) ** 2 + _TINY
             # Of the tensors that share a channel, the noisiest have the most say in how full it is.
             np.add.at(fills, numbers, cost.sum() * fill**4)

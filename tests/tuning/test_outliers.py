@@ -38,11 +38,11 @@ def test_smoothquant_needs_no_float():
     assert worst_sqnr(model, result.to_bytes(), net.samples(seed=7), (BUILTIN, REFERENCE)) > 20
 
 
-@pytest.mark.parametrize("fallback", ["int16", "float"])
-def test_factors_go_into_the_scale_of_a_normalization(fallback):
+@pytest.mark.parametrize("options", [{"fallback": "int16"}, {"fallback": "float"}, {"scheme": "dynamic"}])
+def test_factors_go_into_the_scale_of_a_normalization(options):
     net, gains = Net(), np.where(np.arange(16) == 3, 100, 1.0)
     x = net.op("ADD", net.op("MUL", net.layer_norm(net.input(1, 8, 16)), gains), 0.1 * gains)
     model = net.build(net.op("FULLY_CONNECTED", x, net.rng.normal(size=(16, 16)) / gains, np.zeros(16)))
-    content = quantizer.quantize(model, net.samples(40), fallback=fallback).to_bytes()
+    content = quantizer.quantize(model, net.samples(40), **options).to_bytes()
     assert Parsed(content).names.count("MUL") <= 3  # The square, and by the root and the scale.
     assert worst_sqnr(model, content, net.samples(seed=7)) > 28
