@@ -68,7 +68,7 @@ def interpret(
     """
     nodes = {graph: _leading_to(graph, layers) for graph in model.graphs}
     with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper:
-        for graph, given in _given_values(model, samples, nodes).items():
+        for graph, given in _given_values(model, samples, nodes, plan).items():
             exact = _runs(Interpreter(), given)
             quantized = _runs(Interpreter(plan), given) if plan else exact
             originals = {node: node.clone() for node in nodes[graph] if not _is_recorded(node)}
@@ -118,13 +118,15 @@ def _is_recorded(node: Node) -> bool:
 
 
 def _given_values(
-    model: Model, samples: Sequence[Sample], nodes: dict[Graph, list[Node]]
+    model: Model, samples: Sequence[Sample], nodes: dict[Graph, list[Node]], plan: Plan | None
 ) -> dict[Graph, list[dict[Tensor, Array]]]:
     """For each run of each graph, the tensors that its operators do not compute in step."""
-    entries = {
-        graph: own[: _room(graph, nodes[graph], sum(array.size for array in own[0].arrays))]
-        for graph, own in by_graph(model, samples).items()
-    }
+    entries = {}
+    for graph, own in by_graph(model, samples).items():
+        # A KV cache that the samples share takes no memory, unless each run gets a quantized copy.
+        free = {graph.inputs[at] for at in own[0].shared} - set(plan.stored if plan else ())
+        sizes = (array.size for t, array in zip(graph.inputs, own[0].arrays, strict=True) if t not in free)
+        entries[graph] = own[: _room(graph, nodes[graph], sum(sizes), free)]
     if not any(map(_is_recorded, model.nodes())):
         return {
             graph: [dict(zip(graph.inputs, each.arrays, strict=True)) | blanks(graph) for each in own]
@@ -162,14 +164,20 @@ class _Record:
             self.arrays[at] = values
 
 
-def _room(graph: Graph, nodes: list[Node], input_size: int | None = None) -> int:
+def _room(
+    graph: Graph, nodes: list[Node], input_size: int | None = None, free: Container[Tensor] = ()
+) -> int:
     """How many runs fit in memory. Stored shapes may be placeholders, for inputs larger than they say."""
     last_readers = {tensor: node for node in nodes for tensor in variables(node)}
-    stored = alive = widest = sum(math.prod(tensor.shape) for tensor in graph.inputs)
+    stored = alive = widest = sum(math.prod(tensor.shape) for tensor in graph.inputs if tensor not in free)
     for node in nodes:
         alive += sum(
             math.prod(t.shape) for t in node.outputs if t in last_readers and not expands_constant(node)
         )
-        alive -= sum(math.prod(tensor.shape) for tensor in variables(node) if last_readers[tensor] is node)
+        alive -= sum(
+            math.prod(tensor.shape)
+            for tensor in variables(node)
+            if last_readers[tensor] is node and tensor not in free
+        )
         widest = max(widest, alive)
     return max(_MOST_VALUES // max(widest * (input_size or stored) // max(stored, 1), 1), 1)

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from quantizer._data import Sample
 from quantizer._data.suspicion import samples_in
+from quantizer._data.text_inputs import text_inputs
 from quantizer._errors import ModelError
 from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import Judgement, judge
 from quantizer._evaluation.made_up import made_up_samples
+from quantizer._graph import entry_points
 from quantizer._notices import Notice
 from quantizer._numerics import DType
 from quantizer._pipeline.checking import Check, as_background, ruins
@@ -41,7 +43,11 @@ class Verdict:
 def verdict_on(tuning: Tuning, check: Check, effort: str, *, has_ranges: bool, are_all_kept: bool) -> Verdict:
     parts, found, plan = check.parts, tuning.judgements, tuning.file.plan
     file, samples = tuning.unseen or (None, [])
-    figures = judge(check.open_reference(), file.runner(), samples, parts.warm_up) if file else []
+    is_checked = file is tuning.file and list(map(id, samples)) == list(map(id, parts.typical(check.samples)))
+    if found and is_checked and not (parts.unusual or parts.warm_up):
+        figures = list(found)  # A large model takes minutes for them.
+    else:
+        figures = judge(check.open_reference(), file.runner(), samples, parts.warm_up) if file else []
     count = sum(map(_rows, samples))
 
     problems = []
@@ -65,6 +71,8 @@ def verdict_without_data(tuning: Tuning, check: Check, original: ModelFile) -> V
         t.dtype.has_numpy for t in original.module.graphs[0].inputs
     ):
         return Verdict(warnings=[_UNCHECKED])
+    if tuning.file.model.states and any(map(text_inputs, entry_points(original.module))):
+        return Verdict(warnings=[_UNCHECKED])  # A made-up KV cache fits neither the tokens nor the mask.
     samples = made_up_samples(original.module)
     probing = replace(check, parts=split(samples, has_state=True))
     if not _can_run(check.open_reference, samples):

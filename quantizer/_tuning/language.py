@@ -34,7 +34,7 @@ _REWRITES = (ACTIVATION_AWARE_SCALING, HADAMARD_ROTATION)
 _CAUTION = Caution(damping=1.0)  # Tokens differ more than neighbouring pixels do, so fewer are needed.
 _LARGEST_SHARE = 1 / 5  # Of the float file. No layer gets 8 bits beyond it.
 _ROOM_FOR_REWRITES = 0.995
-_TRIAL_TOKENS = 512
+_TRIAL_TOKENS, _TRIAL_STEPS = 512, 96
 _OWN_TOKENS = {"w4": 6144, "dynamic": 1024}
 
 
@@ -120,9 +120,9 @@ def _heads(model: Model) -> dict[str | None, list[Scored]]:
 
 
 def _first_tokens(samples: Sequence[Sample]) -> Sequence[Sample]:
-    """The steps of a sequence are few, and need each other."""
+    """Each step of a sequence takes a run for one token."""
     if samples[0].moment:
-        return samples
+        return samples[:_TRIAL_STEPS]
     return samples[: math.ceil(_TRIAL_TOKENS / samples[0].arrays[0].size)]
 
 

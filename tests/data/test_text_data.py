@@ -11,7 +11,9 @@ import sentencepiece
 import tokenizers
 
 import quantizer
-from quantizer._data import DataOptions
+from quantizer._data import DataOptions, Sample
+from quantizer._graph import entry_points
+from quantizer._interpreter import lockstep
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.samples import open_samples
 from tests.support.judges import LiteRT
@@ -185,6 +187,25 @@ def test_steps_that_share_a_cache_still_run_alone():
     logits = np.reshape([decode(**inputs)["logits_key"] for inputs in named], (2, -1, WORDS))
     losses = -np.take_along_axis(log_softmax(logits[:, :-1]), rows[:, 5:, None], 2)
     assert np.exp(losses.mean()) == pytest.approx(cached_perplexity(0, rows), rel=1e-4)
+
+
+def test_a_shared_cache_takes_no_room_from_the_methods(monkeypatch):
+    monkeypatch.setattr(lockstep, "_MOST_VALUES", 250)
+    net, counts = Net(), []
+    model = ModelFile(
+        net.build(net.op("ADD", net.input(1), net.op("MEAN", net.input(100), [0], keepDims=True)))
+    ).module
+    (entry,) = entry_points(model)
+    for shared in (frozenset(), frozenset({1})):
+        samples = [Sample("", entry, arrays, shared=shared) for arrays in net.samples(9)]
+        last = entry.graph.nodes[-1]
+        lockstep.interpret(model, samples, None, lambda *seen: counts.append(len(seen[2].frames)), [last])
+    assert counts == [2, 9]
+
+
+def test_a_cached_model_is_not_judged_on_a_made_up_cache(monkeypatch):
+    monkeypatch.setattr("quantizer._pipeline.verdict.made_up_samples", None)
+    assert quantizer.quantize(cached_model(), scheme="w4").report.warning_codes == ["unchecked-int4"]
 
 
 def test_a_goal_and_saved_statistics_with_a_cache():

@@ -82,7 +82,10 @@ def test_an_offset_of_all_logits_is_no_loss_and_doubled_perplexity_is_ruin():
 
 def test_a_good_int4_file_passes_without_a_repair():
     original, tokens = language_model(), text(64)
-    result = quantizer.quantize(original, tokens, scheme="w4", effort="fast", granularity="layer")
+    recipe = {"rule": [{"operator": "FULLY_CONNECTED", "type": "w4"}]}  # Or the head would get 8 bits.
+    result = quantizer.quantize(
+        original, tokens, scheme="w4", effort="fast", granularity="layer", recipe=recipe
+    )
     before, after, *_ = textbook_figures(original, result.to_bytes(), text(seed=1))
     assert 1.1 < after / before < 1.4
     assert not result.report.problems
