@@ -95,7 +95,9 @@ def test_a_good_int4_file_passes_without_a_repair():
 
 def test_a_layer_is_ranked_by_the_divergence_that_it_causes():
     original, tokens = language_model(), text(2)
-    recipe = {"rule": [{"operator": "GATHER", "type": "float32"}]}
+    recipe = {
+        "rule": [{"operator": "GATHER", "type": "float32"}, {"operator": "FULLY_CONNECTED", "type": "w4"}]
+    }
     content = quantizer.quantize(original, text(), scheme="w4", effort="fast", recipe=recipe).to_bytes()
     (model,) = quantizer.compare(original, content, tokens).models
     kl = textbook_figures(original, content, tokens)[2]

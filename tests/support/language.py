@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from tests.support.judges import LiteRT
+from tests.support.judges import XNNPACK, LiteRT
 from tests.support.net import Net
 
 WORDS, WIDTH, LENGTH = 96, 32, 12
@@ -52,7 +52,7 @@ def textbook_figures(original, changed, tokens, mask=None):
     arrays = [tokens] if mask is None else [tokens, mask]
     p, q = (
         log_softmax([judge.real([each[[at]] for each in arrays])[0][0] for at in range(len(tokens))])
-        for judge in map(LiteRT, (original, changed))
+        for judge in (LiteRT(content, XNNPACK) for content in (original, changed))
     )
     kept = np.ones(tokens.shape, bool) if mask is None else mask > 0
     losses = (-np.take_along_axis(each[:, :-1], tokens[:, 1:, None], 2)[..., 0] for each in (p, q))
