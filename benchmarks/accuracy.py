@@ -3,9 +3,11 @@
 python benchmarks/accuracy.py ../shared [NAME ...]                 the efforts against the peers
 python benchmarks/accuracy.py ../shared --left-out [NAME ...]      one row for each method left out
 python benchmarks/accuracy.py ../shared --goal NAME                --max-drop 1 on half of the data
+python benchmarks/accuracy.py ../shared --splits [NAME ...]        five choices of the held-out samples
 """
 
 import argparse
+import hashlib
 import json
 import runpy
 import tempfile
@@ -18,6 +20,7 @@ import numpy as np
 
 import quantizer
 from quantizer._algorithms.catalog import ALGORITHMS
+from quantizer._evaluation import keeping
 from quantizer._pipeline import tuning
 
 HARD = (
@@ -123,6 +126,23 @@ def methods_left_out(corpus: Corpus, names: list[str]) -> None:
         row(method, *(without(method, name) for name in names))
 
 
+def other_splits(corpus: Corpus, names: list[str]) -> None:
+    """The samples' hashes decide which are held out, so a salt makes another choice."""
+    content_hash = keeping.content_hash
+
+    def with_salt(name: str, salt: int) -> float:
+        def salted(sample: object) -> int:
+            return int.from_bytes(hashlib.sha256(f"{content_hash(sample)}{salt}".encode()).digest())
+
+        with patch.object(keeping, "content_hash", salted if salt else content_hash):
+            return corpus.quantize(name)[1]["sqnr_db"][0]
+
+    header("Model", "Lowest", "Mean", "Highest")
+    for name in names:
+        figures = [with_salt(name, salt) for salt in range(5)]
+        row(name, *(f"{each(figures):.2f}" for each in (min, np.mean, max)))
+
+
 def goal(corpus: Corpus, names: list[str]) -> None:
     header("Model", "Drop on the half", "Drop on all", "Above int8", "Operators", "Seconds")
     for name in names:
@@ -151,10 +171,13 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*")
     parser.add_argument("--left-out", action="store_true")
     parser.add_argument("--goal", action="store_true")
+    parser.add_argument("--splits", action="store_true")
     arguments = parser.parse_intermixed_args()
     corpus = Corpus(arguments.shared.resolve())
     if arguments.goal:
         goal(corpus, arguments.names or [HARD[1]])
+    elif arguments.splits:
+        other_splits(corpus, arguments.names or ["resnet8", "kws_dscnn", "vww_mobilenet_v1"])
     elif arguments.left_out:
         methods_left_out(corpus, arguments.names or ["resnet8", *HARD[:3]])
     else:
