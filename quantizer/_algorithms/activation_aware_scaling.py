@@ -19,7 +19,7 @@ from quantizer._interpreter.lockstep import Runs, interpret
 from quantizer._numerics import Array, DType, Shape
 from quantizer._ops import Trait, has_trait
 from quantizer._passes.editing import floats_in
-from quantizer._passes.norm_gains import channel_constant, is_dense_layer
+from quantizer._passes.norm_gains import channel_constant, is_dense_layer, put_gains_last, value_readers
 from quantizer._passes.rotation import table_position
 from quantizer._planning.weight_formats import choose_weight_formats
 
@@ -31,6 +31,7 @@ _QUIETEST = 0.1  # Of the median channel. One that was silent in the samples may
 def scale_inputs(candidate: Candidate, context: Context) -> Applied:
     candidate = candidate.copy()
     model, formats = candidate.model, candidate.plan.fresh()
+    put_gains_last(model)
     choose_weight_formats(model, formats)
     graphs = {node: graph for graph in model.graphs for node in graph.nodes}
     readers: dict[Buffer | None, list[Node]] = defaultdict(list)
@@ -58,8 +59,8 @@ def scale_inputs(candidate: Candidate, context: Context) -> Applied:
 
 def _absorbers(graph: Graph, tensor: Tensor) -> list[Use]:
     """The constants to divide, for the tensor to be divided and nothing else. Empty if there are none."""
-    node = tensor.producer
-    if not node or graph.consumer_count(tensor) > 1 or node.options.get("fused_activation_function"):
+    node, is_shared = tensor.producer, len(value_readers(tensor)) > 1 or tensor in graph.outputs
+    if not node or is_shared or node.options.get("fused_activation_function"):
         return []
     if is_dense_layer(node):
         return [Use(node, at) for at in (1, 2) if node.optional_input(at)]

@@ -4,7 +4,7 @@ from quantizer._algorithms.algorithm import Algorithm, Applied
 from quantizer._algorithms.candidate import Candidate
 from quantizer._algorithms.context import Context
 from quantizer._numerics import DType
-from quantizer._passes.norm_gains import fold_gains
+from quantizer._passes.norm_gains import fold_gains, put_gains_last
 from quantizer._passes.rotation import ROTATED, rotate
 from quantizer._planning.language import head_weights
 from quantizer._planning.plan import WeightFormat
@@ -18,6 +18,7 @@ def rotate_channels(candidate: Candidate, context: Context) -> Applied:
     heads = head_weights(model)
     if not (block := next((each for each in _BLOCKS if all(w.shape[1] % each == 0 for w in heads)), 0)):
         return Applied(None)
+    put_gains_last(model)
     # The last gain has the worst outliers, and the rows of the head would inherit them.
     fold_gains(model, {weights.buffer for weights in heads if weights.buffer})
     exact = WeightFormat(DType.FLOAT16 if "fp16" in plan.settings.target.schemes else DType.INT8)

@@ -257,7 +257,7 @@ class Suspicions:
         if count < FEWEST_SAMPLES:
             yield Notice(
                 "few-samples",
-                f"calibration{whose} had only {counted(count, 'sample')}, so other inputs may be clipped: "
+                f"calibration{whose} had only {counted(count, 'sample')}, so other inputs may fare worse: "
                 "give 100 or more",
             )
         elif len(seen := self._digests[entry]) == 1 and not (self._repeated.count or self._constant.count):

@@ -217,6 +217,13 @@ OPERATORS = [
         index_output=0,
     ),
     Operator("ARG_MIN", Constraint.FREE, Versions(2), _position(np.argmin), index_output=0),
-    Operator("SHAPE", Constraint.FREE, Versions(1, 1), _measure(np.shape), traits=Trait.READS_SHAPE),
+    Operator(
+        "SHAPE",
+        Constraint.FREE,
+        Versions(1, 1),
+        _measure(np.shape),
+        traits=Trait.READS_SHAPE,
+        options_table="ShapeOptions",
+    ),
     Operator("RANK", Constraint.FREE, Versions(1, 1), _measure(np.ndim), traits=Trait.READS_SHAPE),
 ]

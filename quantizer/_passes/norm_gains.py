@@ -7,7 +7,11 @@ import numpy as np
 
 from quantizer._graph import Buffer, Graph, Model, Node, Tensor
 from quantizer._numerics import DType, Shape
+from quantizer._ops import Trait, has_trait
+from quantizer._passes.cleanup import remove_dead_code
+from quantizer._passes.driver import run_passes
 from quantizer._passes.editing import bypass, floats_in, is_plain_float
+from quantizer._passes.targeting.normalization import centre_first
 
 
 def is_dense_layer(node: Node) -> bool:
@@ -35,6 +39,18 @@ def channel_constant(node: Node, *operators: str) -> int | None:
     return None
 
 
+def value_readers(tensor: Tensor) -> list[Node]:
+    return [node for node in tensor.consumers if not has_trait(node, Trait.READS_SHAPE)]
+
+
+def put_gains_last(model: Model) -> None:
+    """Keras multiplies the inverse root by the gain, where no layer could take it over.
+
+    MUL(x - mean, MUL(inverse root, g))    =>    MUL(MUL(x - mean, inverse root), g)
+    """
+    run_passes(model, [centre_first, remove_dead_code])
+
+
 def fold_gains(model: Model, spared: Container[Buffer]) -> None:
     """Weights that are `spared` stay as they are. Those that signatures share are still shared afterwards.
 
@@ -53,13 +69,11 @@ def fold_gains(model: Model, spared: Container[Buffer]) -> None:
             if graph.consumer_count(node.output) == 1 and node.output.uses:
                 (reader,) = node.output.consumers
                 last = node if channel_constant(reader, "ADD") is None else reader
-            layers = last.output.consumers
-            if last.output in graph.outputs or not layers:
-                continue
-            if not all(is_dense_layer(each) and each.input(1).buffer not in spared for each in layers):
+            layers = _only_layers_behind(graph, last.output)
+            if not layers or any(each.input(1).buffer in spared for each in layers):
                 continue
             if last is not node:
-                _fold_offset(graph, last, node.output)
+                _fold_offset(graph, last, node.output, layers)
             for layer in layers:
                 weights = layer.input(1)
                 graph.set_input(
@@ -71,9 +85,23 @@ def fold_gains(model: Model, spared: Container[Buffer]) -> None:
                 bypass(graph, node, node.input(1 - at))
 
 
-def _fold_offset(graph: Graph, addition: Node, source: Tensor) -> None:
+def _only_layers_behind(graph: Graph, tensor: Tensor) -> list[Node]:
+    """Also behind reshapes that keep the channels. Empty if anything else needs the tensor's values."""
+    layers = []
+    for node in value_readers(tensor):
+        if has_trait(node, Trait.RESHAPES) and node.output.dimensions[-1:] == tensor.dimensions[-1:]:
+            found = _only_layers_behind(graph, node.output)
+        else:
+            found = [node] if is_dense_layer(node) else []
+        if not found or tensor in graph.outputs:
+            return []
+        layers += found
+    return layers
+
+
+def _fold_offset(graph: Graph, addition: Node, source: Tensor, layers: list[Node]) -> None:
     offset = next(tensor for tensor in addition.present_inputs if tensor is not source).value.ravel()
-    for layer in addition.output.consumers:
+    for layer in layers:
         bias = layer.optional_input(2)
         values = layer.input(1).value @ offset + (bias.value.ravel() if bias else 0)
         graph.set_input(layer, 2, Tensor.constant(f"{layer.name}/bias", values, DType.FLOAT32))

@@ -32,6 +32,7 @@ def _simplifications(model: Model) -> list[Pass]:
         dilation.dilate_convolutions,
         reshapes.merge_transposes,
         reshapes.merge_reshapes,
+        reshapes.state_row_widths,
         partial(layout.absorb_into_dense, shared=shared),
         layout.push_transposes,
         layout.fold_padding,

@@ -50,6 +50,24 @@ def merge_reshapes(graph: Graph) -> bool:
     return changed
 
 
+def state_row_widths(graph: Graph) -> bool:
+    """Keras computes both sizes of a Dense layer's input at run time, though the weights settle its width.
+
+    x -> RESHAPE(PACK(..)) -> FULLY_CONNECTED(n by k)    =>    x -> RESHAPE([-1, k]) -> FULLY_CONNECTED
+    """
+    changed = False
+    for node in graph.nodes:
+        if node.op != "FULLY_CONNECTED" or len(weights := node.input(1).dimensions) != 2 or weights[1] < 1:
+            continue
+        rows, width = node.input(0), weights[1]
+        if rows.dimensions == (-1, -1) and (reshape := private_producer(graph, rows, ("RESHAPE",))):
+            rows.shape = (max(math.prod(reshape.input(0).shape) // width, 1), width)
+            rows.signature = (-1, width)
+            replace_node(graph, reshape, reshape_node(reshape.input(0), rows, rows.signature))
+            changed = True
+    return changed
+
+
 def merge_transposes(graph: Graph) -> bool:
     """x -> TRANSPOSE(p) -> TRANSPOSE(q) -> y    =>    x -> TRANSPOSE(p[q]) -> y,  or just x"""
 

@@ -24,6 +24,7 @@ from quantizer._passes.norm_gains import is_dense_layer, is_rms_norm
 
 ROTATED = "/rotated"  # Ends the name of a tensor that no longer holds the float model's values.
 _MOST_ADDED_WORK = 0.02  # As a share of the products in the layers whose weights are turned.
+_INT32_CODE = 2  # In the schema.
 
 # An operand, a result, or one axis of a matrix of weights.
 _Port = Use | Tensor | tuple[Buffer | None, int]
@@ -50,10 +51,10 @@ def rotate(model: Model, block: int) -> list[Node]:
 
     turned: set[Tensor] = set()
     for space in _spaces(links):
-        edges = [tensor for tensor in space for _ in range(crossings(tensor))]
         fits = all(_width(t) % block == 0 and t not in outputs for t in space)
-        added = sum(math.prod(tensor.shape) for tensor in edges) * block
-        if fits and added < _MOST_ADDED_WORK * _products_at(space) and all(map(_can_be_reshaped, edges)):
+        added = sum(math.prod(tensor.shape) * crossings(tensor) for tensor in space) * block
+        is_read = any(is_dense_layer(node) for tensor in space for node in tensor.consumers)
+        if fits and is_read and added < _MOST_ADDED_WORK * _products_at(space):
             turned.update(space)
 
     rotator = _Rotator(block)
@@ -73,15 +74,13 @@ def _width(tensor: Tensor) -> int:
 def _products_at(space: list[Tensor]) -> int:
     nodes = dict.fromkeys(node for tensor in space for node in (tensor.producer, *tensor.consumers))
     layers = (node for node in nodes if node and is_dense_layer(node))
-    return sum(math.prod(node.output.shape) * _width(node.input(0)) for node in layers)
-
-
-def _can_be_reshaped(tensor: Tensor) -> bool:
-    return tensor.dimensions.count(-1) <= 1
+    return sum(math.prod(node.input(0).shape) * node.input(1).shape[0] for node in layers)
 
 
 def _links(graph: Graph, node: Node, block: int) -> Iterator[list[_Port]]:
     """Groups of a node's operands and results that may be turned, if all of a group are."""
+    if node.op == "SHAPE":
+        yield [Use(node, 0)]
     if len(node.outputs) != 1 or node.output.dtype is not DType.FLOAT32:
         return
     result, is_linear = node.output, not node.options.get("fused_activation_function")
@@ -219,9 +218,10 @@ class _Rotator:
         weights = Tensor("hadamard", DType.FLOAT32, (block, block), buffer=self._buffer)
         options = {"fused_activation_function": 0, "keep_num_dims": False}
         self.layers.append(layer := Node("FULLY_CONNECTED", (blocks, weights, None), (turned,), options))
-        for node in (
-            reshape_node(source, blocks, blocks.dimensions),
-            layer,
-            reshape_node(turned, target, target.dimensions),
-        ):
+        back = [reshape_node(turned, target, target.dimensions)]
+        if target.dimensions.count(-1) > 1:  # A RESHAPE works out one size at most.
+            sizes = Tensor(f"{target.name}/shape", DType.INT32, (len(target.shape),))
+            measure = Node("SHAPE", (source,), (sizes,), {"out_type": _INT32_CODE})
+            back = [measure, Node("RESHAPE", (turned, sizes), (target,))]
+        for node in (reshape_node(source, blocks, blocks.dimensions), layer, *back):
             after = graph.add_after(node, after)

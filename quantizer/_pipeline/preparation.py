@@ -9,6 +9,7 @@ from quantizer._passes import legalize, prepare_for_quantizing
 from quantizer._passes.composites import inline_composites
 from quantizer._passes.recurrent import lower_recurrent
 from quantizer._passes.targeting import rewrite_for_integers, rewrite_for_target, write_static_shapes
+from quantizer._passes.tied_heads import tie_heads
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.optimize import evaluate_constant
 from quantizer._planning import Scheme, Settings
@@ -32,6 +33,8 @@ def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
         for_int16=settings.widest is DType.INT16,
         min_bits=_fewest_bits_to_expand(settings.scheme),
     )
+    if not settings.scheme.needs_data:
+        tie_heads(module)
     lower_recurrent(module, settings.target, settings.scheme.activations, is_streaming=has_state(module))
     if settings.widest is not DType.FLOAT32:
         rewrite_for_integers(module)

@@ -10,6 +10,9 @@ from quantizer._planning.plan import Plan, WeightFormat
 from quantizer._planning.weight_formats import block_refusal
 
 _BLOCK = 32
+_AFTER_HEAD = (
+    Trait.ELEMENTWISE | Trait.MOVES_DATA
+)  # Such as a cap on the logits, or a slice of the last ones.
 HYBRID_INT8 = WeightFormat(DType.INT8, is_hybrid=True)
 
 
@@ -19,7 +22,7 @@ def head_weights(model: Model) -> list[Tensor]:
     for entry in entry_points(model):
         inputs = text_inputs(entry)
         node = entry.outputs[inputs.logits].tensor.producer if inputs and inputs.logits is not None else None
-        while node and has_trait(node, Trait.ELEMENTWISE | Trait.RESHAPES):  # Such as a cap on the logits.
+        while node and (has_trait(node, _AFTER_HEAD) or node.op in ("LOG_SOFTMAX", "CAST")):
             node = next((each.producer for each in node.present_inputs if each.producer), None)
         if node and is_dense_layer(node):
             found.append(node.input(1))

@@ -25,6 +25,7 @@ PASSES = [
     [dequantization.mark_conversions, FOLD, dequantization.mark_constants],
     [dequantization.mark_conversions, expand_weights, FOLD],
     [reshapes.merge_reshapes],
+    [reshapes.state_row_widths],
     [reshapes.merge_transposes],
     [reshapes.absorb_reshapes],
     [layout.push_transposes],

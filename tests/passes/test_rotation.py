@@ -3,9 +3,10 @@ import pytest
 
 from quantizer._formats import read_model, write_model
 from quantizer._passes.driver import finish_edit
-from quantizer._passes.norm_gains import fold_gains
+from quantizer._passes.norm_gains import fold_gains, put_gains_last
+from quantizer._passes.pipelines import simplify
 from quantizer._passes.rotation import ROTATED, rotate
-from tests.support.decoders import decoder, windows
+from tests.support.decoders import decoder, keras_decoder, windows
 from tests.support.judges import Parsed, worst_sqnr
 from tests.support.net import RELU, Net
 
@@ -27,6 +28,24 @@ def test_the_stream_of_a_decoder_is_turned_and_its_logits_stay(norm, is_tied):
     assert len(added) <= 2  # Around the last gain.
     assert len(changed) < len(content) + 8000
     assert worst_sqnr(content, changed, [[row[None]] for row in windows(2, 2048)]) > 90
+
+
+def test_a_keras_decoder_with_open_sizes_is_turned():
+    model = read_model(content := keras_decoder())
+    simplify(model)
+    put_gains_last(model)
+    fold_gains(model, {model.graphs[0].nodes[0].input(0).buffer})
+    added = rotate(model, 16)
+    finish_edit(model)
+    assert "stream" + ROTATED in {node.name for node in model.nodes()} and len(added) == 2
+    assert len(changed := write_model(model)) < len(content) + 8000
+    assert worst_sqnr(content, changed, [[windows(3, 2048)[:, :5]]]) > 90
+
+
+def test_a_result_that_no_weights_read_is_left():
+    net = Net()
+    content = net.build(net.op("MUL", net.dense(net.input(1, 4104), 16), net.random(16)))
+    assert not rotated(content)[2]
 
 
 def test_an_outlier_is_spread_over_its_block():

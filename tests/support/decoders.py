@@ -58,6 +58,37 @@ def decoder(norm="rms", *, words=512, is_tied=False, loudness=1.0, loud_layer=1.
     )
 
 
+def _keras_dense(net, x, weights):
+    sizes = net.op("SHAPE", x, dtype="int32", outType=2)
+    outer, width = net.op("GATHER", sizes, [0, 1], shape=(2,)), net.op("GATHER", sizes, [2], shape=(1,))
+    count = net.op("REDUCE_PROD", outer, [0], keepDims=True, shape=(1,))
+    rows = net.op("RESHAPE", x, net.concat(count, width, axis=0), shape=(-1, -1))
+    result = net.op("FULLY_CONNECTED", rows, weights, None, shape=(-1, weights.shape[0]))
+    wanted = net.concat(outer, [weights.shape[0]], axis=0)
+    return net.op("RESHAPE", result, wanted, shape=(-1, -1, weights.shape[0]))
+
+
+def _keras_norm(net, x):
+    wide, thin = {"shape": (-1, -1, WIDTH)}, {"shape": (-1, -1, 1)}
+    mean = net.op("MEAN", x, [-1], keepDims=True, **thin)
+    variance = net.op("MEAN", net.op("SQUARED_DIFFERENCE", x, mean, **wide), [-1], keepDims=True, **thin)
+    root = net.op("RSQRT", net.op("ADD", variance, 1e-3, **thin), **thin)
+    factors = net.op("MUL", root, net.rng.uniform(0.5, 1.5, WIDTH), **wide)
+    scaled = net.op("MUL", net.op("SUB", x, mean, **wide), factors, **wide)
+    return net.op("ADD", scaled, net.random(WIDTH, scale=0.1), **wide)
+
+
+def keras_decoder(words=2048):
+    """Its batch and length are open, and it has no attention."""
+    net, wide = Net(), {"shape": (-1, -1, WIDTH)}
+    table = net.random(words, WIDTH, scale=0.2)
+    x = net.op("GATHER", table, net.input(-1, -1, dtype="int32", name="tokens"), **wide)
+    hidden = _keras_dense(net, _keras_norm(net, x), net.random(256, WIDTH, scale=0.1))
+    hidden = net.op("RELU", hidden, shape=(-1, -1, 256))
+    x = net.op("ADD", x, _keras_dense(net, hidden, net.random(WIDTH, 256, scale=0.05)), name="stream", **wide)
+    return net.build(_keras_dense(net, _keras_norm(net, x), table))
+
+
 def windows(count, words=512, seed=0):
     return np.random.default_rng(seed).integers(1, words - 1, (count, LENGTH), np.int32)
 

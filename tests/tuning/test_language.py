@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import quantizer
-from tests.support.decoders import decoder, divergence, windows
+from tests.support.decoders import WIDTH, decoder, divergence, windows
 from tests.support.judges import Parsed
+from tests.support.net import Net
 from tests.support.planning import best_result, quantize_fast
 
 TEXT = windows(64)
@@ -25,6 +26,21 @@ def test_w4_gives_the_layers_blocks_and_the_head_8_bits():
     assert layout.pop("logits") == ("int8", False) and set(layout.values()) == {("int4", True)}
     assert Parsed(content).one("EMBEDDING_LOOKUP").inputs[1].type == "int8"
     assert len(content) < 0.22 * len(decoder(is_tied=True))  # The table is stored once.
+
+
+AFTER_THE_HEAD = {
+    "cap": lambda net, x: net.op("MUL", net.op("TANH", x), 30.0),
+    "last token": lambda net, x: net.op("SLICE", x, [0, 15, 0], [1, 1, 512]),
+    "logarithms": lambda net, x: net.op("LOG_SOFTMAX", x),
+}
+
+
+@pytest.mark.parametrize("ending", AFTER_THE_HEAD)
+def test_the_head_is_found_behind_other_operators(ending):
+    net = Net()
+    x = net.op("GATHER", net.random(512, WIDTH), net.input(1, 16, dtype="int32"))
+    model = net.build(AFTER_THE_HEAD[ending](net, net.dense(x, 512, name="logits")))
+    assert weights_of(quantize_fast(model, scheme="w4").to_bytes())["logits"][0] == "int8"
 
 
 def test_the_users_choices_stand():

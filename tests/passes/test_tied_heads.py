@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from quantizer._formats import read_model, write_model
+from quantizer._passes.tied_heads import tie_heads
+from tests.support.judges import worst_sqnr
+from tests.support.net import Net
+from tests.support.planning import quantize_fast
+
+TABLE = np.random.default_rng(0).normal(size=(1500, 32)).astype(np.float32)
+TABLE[0] = 0  # For padding.
+
+
+def model_with(head):
+    net = Net()
+    x = net.op("TANH", net.op("GATHER", TABLE, net.input(1, 8, dtype="int32")))
+    return net.build(net.op("FULLY_CONNECTED", x, head, net.random(1500), keepNumDims=True))
+
+
+@pytest.mark.parametrize("factors", [1 / 30, np.linspace(-2, 5, 32)], ids=["soft cap", "gain"])
+def test_a_scaled_copy_of_the_table_is_stored_once(factors):
+    model = read_model(content := model_with(TABLE * factors))
+    tie_heads(model)
+    assert len(tied := write_model(model)) < 0.55 * len(content)
+    assert worst_sqnr(content, tied, [[np.arange(8, dtype=np.int32)[None] * 200]]) > 100
+    assert len(quantize_fast(content, scheme="dynamic").to_bytes()) < 0.25 * len(content)
+
+
+def test_a_head_that_differs_in_one_row_stays():
+    head = TABLE * 2
+    head[-1] *= 1.001
+    model = read_model(content := model_with(head))
+    tie_heads(model)
+    assert len(write_model(model)) > 0.99 * len(content)
