@@ -82,6 +82,7 @@ class _Lines(logging.Handler):
         now, (_, done, total, _) = time.monotonic(), getattr(record, "bar", (None, 0, 0, None))
         self._last_step = self._last_step if done else now
         if hasattr(record, "is_milestone") or now > self._last_line + _SECONDS_BETWEEN_LINES:
-            left = done and total and round((now - self._last_step) / done * max(total - done, 0))
+            # The first two may have waited for a model to load, or for the end of their sequence.
+            left = done > 2 and total and round((now - self._last_step) / done * max(total - done, 0))
             print(printable(record.getMessage()) + f", about {left} s left" * bool(left), file=sys.stderr)
             self._last_line = now
