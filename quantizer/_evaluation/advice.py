@@ -73,7 +73,8 @@ def _weights(node: Node | None) -> str:
     while weights and weights.producer:  # Compressed weights come through a DEQUANTIZE.
         weights = weights.producer.optional_input(0)
     if weights and weights.dtype.bits < 8:
-        return 'its weights need more than 4 bits. Use --calib, --block-size 32, or type = "w8" in a recipe.'
+        blocks = "" if weights.scale_tensors else ", --block-size 32,"
+        return f'its weights need more than 4 bits. Use --calib{blocks} or type = "w8" in a recipe.'
     if (
         roles
         and weights

@@ -7,6 +7,8 @@ import numpy as np
 from quantizer._graph import Buffer, Graph, Node, Tensor
 from quantizer._numerics import Array, DType, Shape
 
+_INT32_CODE = 2  # In the schema.
+
 
 def private_producer(graph: Graph, tensor: Tensor, ops: Container[str]) -> Node | None:
     """The node behind a tensor, if it is one of `ops` and nothing else needs what it computes."""
@@ -50,6 +52,11 @@ def replace_node(graph: Graph, old: Node, *new: Node) -> None:
 
 def integer_constant(name: str, values: Shape) -> Tensor:
     return Tensor.constant(name, np.array(values, np.int32), DType.INT32)
+
+
+def shape_node(source: Tensor, name: str) -> Node:
+    sizes = Tensor(name, DType.INT32, (len(source.shape),))
+    return Node("SHAPE", (source,), (sizes,), {"out_type": _INT32_CODE})
 
 
 def reshape_node(source: Tensor, target: Tensor, dimensions: Shape) -> Node:

@@ -19,12 +19,11 @@ import numpy as np
 from quantizer._graph import Buffer, Graph, Model, Node, Tensor, Use
 from quantizer._numerics import DType, Shape
 from quantizer._ops import Trait, has_trait
-from quantizer._passes.editing import floats_in, is_plain_float, reshape_node
+from quantizer._passes.editing import floats_in, is_plain_float, reshape_node, shape_node
 from quantizer._passes.norm_gains import is_dense_layer, is_rms_norm
 
 ROTATED = "/rotated"  # Ends the name of a tensor that no longer holds the float model's values.
 _MOST_ADDED_WORK = 0.02  # As a share of the products in the layers whose weights are turned.
-_INT32_CODE = 2  # In the schema.
 
 # An operand, a result, or one axis of a matrix of weights.
 _Port = Use | Tensor | tuple[Buffer | None, int]
@@ -220,8 +219,7 @@ class _Rotator:
         self.layers.append(layer := Node("FULLY_CONNECTED", (blocks, weights, None), (turned,), options))
         back = [reshape_node(turned, target, target.dimensions)]
         if target.dimensions.count(-1) > 1:  # A RESHAPE works out one size at most.
-            sizes = Tensor(f"{target.name}/shape", DType.INT32, (len(target.shape),))
-            measure = Node("SHAPE", (source,), (sizes,), {"out_type": _INT32_CODE})
-            back = [measure, Node("RESHAPE", (turned, sizes), (target,))]
+            measure = shape_node(source, f"{target.name}/shape")
+            back = [measure, Node("RESHAPE", (turned, measure.output), (target,))]
         for node in (reshape_node(source, blocks, blocks.dimensions), layer, *back):
             after = graph.add_after(node, after)

@@ -7,12 +7,14 @@ from quantizer._numerics import DType
 from quantizer._ops import Trait, has_trait
 from quantizer._passes import legalize, prepare_for_quantizing
 from quantizer._passes.composites import inline_composites
+from quantizer._passes.driver import run_passes
 from quantizer._passes.recurrent import lower_recurrent
 from quantizer._passes.targeting import rewrite_for_integers, rewrite_for_target, write_static_shapes
-from quantizer._passes.tied_heads import tie_heads
+from quantizer._passes.token_tables import gather_by_lookup, tie_heads
 from quantizer._pipeline.loading import ModelFile
 from quantizer._pipeline.optimize import evaluate_constant
 from quantizer._planning import Scheme, Settings
+from quantizer._planning.language import head_weights
 from quantizer._planning.precision import computes_in_float
 from quantizer._runtime.control import has_state
 from quantizer._runtime.shapes import observe_shapes
@@ -35,6 +37,9 @@ def prepare(loaded: ModelFile, settings: Settings) -> _graph.Model:
     )
     if not settings.scheme.needs_data:
         tie_heads(module)
+        # Only for language models, since other files would then need a newer LiteRT than they do.
+        if settings.scheme.weights.is_integer and settings.target.uses_xnnpack and head_weights(module):
+            run_passes(module, [gather_by_lookup])
     lower_recurrent(module, settings.target, settings.scheme.activations, is_streaming=has_state(module))
     if settings.widest is not DType.FLOAT32:
         rewrite_for_integers(module)
