@@ -22,6 +22,7 @@ from quantizer._passes.editing import is_plain_float
 from quantizer._runtime.constants import is_static
 
 _log = logging.getLogger(__name__)
+_UNREACHED = "no sample reaches it"
 NOT_FINITE = "its inputs hold values that are not finite"
 # The size of one Hessian, and of all those of shared weights, which are held at once. Beyond that only
 # blocks along the diagonal are kept, and each block of features makes up for its own errors.
@@ -62,6 +63,8 @@ class Fit:
     biases: Callable[[Layer, Array], str | None] | None = None  # Takes the rounded weights. Says why not.
     adds_biases: bool = False  # To the layers that have none, which makes the file larger.
     spares: frozenset[Buffer | None] = frozenset()  # Weights that are not worth the memory.
+    # The signatures compute alike, as prefill and decode do, so the first to use some weights decides them.
+    trusts_first_signature: bool = False
 
     def __add__(self, other: "Fit") -> "Fit":
         weights = tuple(dict.fromkeys(self.weights + other.weights))
@@ -70,6 +73,7 @@ class Fit:
             self.biases or other.biases,
             self.adds_biases or other.adds_biases,
             self.spares | other.spares,
+            self.trusts_first_signature or other.trusts_first_signature,
         )
 
     def __call__(self, candidate: Candidate, context: Context) -> Applied:
@@ -119,15 +123,28 @@ class _Fitter:
                 self._matrices[use.node] = matrix
                 if not params.dtype.is_integer:
                     matrix.refusal = f"its weights are {params.dtype}"
-        self._shared = {each for each in self._matrices.values() if len(each.uses) > 1 and not each.refusal}
+        self._graphs = {node: graph for graph in candidate.model.graphs for node in graph.nodes}
+        for matrix in stored.values() if fit.trusts_first_signature else ():
+            if len({self._graphs[use.node] for use in matrix.uses}) == len(matrix.uses):
+                matrix.unmeasured = 1
+        self._shared = {each for each in self._matrices.values() if each.unmeasured > 1 and not each.refusal}
 
     def run(self) -> dict[Node, str]:
         """Gives the skipped layers. Shared weights take a pass of their own, since all their uses count."""
         model, samples = self._candidate.model, self._samples
-        self._skipped |= dict.fromkeys(self._matrices, "no sample reaches it")
+        self._skipped |= dict.fromkeys(self._matrices, _UNREACHED)
         if self._shared and self._fit.weights:
             interpret(model, samples, None, self._measure_shared, self._matrices)
         interpret(model, samples, self._plan, self._fit_layer, self._matrices)
+        for node, matrix in self._matrices.items():  # Or the file would hold their weights twice.
+            if (
+                self._skipped.get(node) == _UNREACHED
+                and matrix.rounded
+                and self._fit.weights
+                and not matrix.refusal
+            ):
+                self._store(node, self._rounded(matrix, node.input(self._uses[node].position)))
+                del self._skipped[node]
         return self._skipped
 
     def _weights_use(self, node: Node) -> Use | None:
@@ -198,7 +215,7 @@ class _Fitter:
         def pair_in(run: int) -> tuple[Array, Array]:
             return exact.read(node, layer.source, run), quantized.read(node, layer.source, run)
 
-        if self._fit.weights and not (matrix.refusal or matrix in self._shared):
+        if self._fit.weights and not (matrix.refusal or matrix.rounded or matrix in self._shared):
             self._measure(layer, pair_in, _MOST_PRODUCTS)
         if self._fit.weights and matrix.unmeasured and not matrix.refusal:
             matrix.refusal = "no sample gives values to it, or to a layer that shares its weights"
@@ -209,11 +226,14 @@ class _Fitter:
         else:
             del self._skipped[node]
         if not matrix.refusal and (self._fit.weights or len(matrix.uses) == 1):
-            graph.set_input(node, layer.position, weights)
-            self._candidate.plan.weight_params[node] = matrix.params
-            use = self._uses[node]  # They are on the grid now, which may have been stretched.
-            params = replace(matrix.params, is_balanced=False)
-            self._plan.reads[use] = self._plan.reads[use]._replace(params=params)
+            self._store(node, weights)
+
+    def _store(self, node: Node, weights: Tensor) -> None:
+        use, params = self._uses[node], self._matrices[node].params
+        self._graphs[node].set_input(node, use.position, weights)
+        self._candidate.plan.weight_params[node] = params
+        # They are on the grid now, which may have been stretched.
+        self._plan.reads[use] = self._plan.reads[use]._replace(params=replace(params, is_balanced=False))
 
     def _rounded(self, matrix: _Matrix, old: Tensor) -> Tensor:
         """The first use of a matrix solves its problem, and the others get the same buffer."""

@@ -67,11 +67,12 @@ def interpret(
     Without a plan, it gets the exact runs twice.
     """
     nodes = {graph: _leading_to(graph, layers) for graph in model.graphs}
+    recorded = {node for node in model.nodes() if _is_recorded(node, layers)}
     with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as helper:
-        for graph, given in _given_values(model, samples, nodes, plan).items():
+        for graph, given in _given_values(model, samples, nodes, recorded, plan).items():
             exact = _runs(Interpreter(), given)
             quantized = _runs(Interpreter(plan), given) if plan else exact
-            originals = {node: node.clone() for node in nodes[graph] if not _is_recorded(node)}
+            originals = {node: node.clone() for node in nodes[graph] if node not in recorded}
             last_readers = {tensor: node for node in originals for tensor in variables(node)}
             for node, original in originals.items():
                 if expands_constant(node):
@@ -113,12 +114,19 @@ def _runs(interpreter: Interpreter, given: list[dict[Tensor, Array]]) -> Runs:
     return Runs(interpreter, frames)
 
 
-def _is_recorded(node: Node) -> bool:
+def _is_recorded(node: Node, layers: Container[Node]) -> bool:
+    if node.op == "STABLEHLO_COMPOSITE":  # With nothing to visit inside, it is an operator like any other.
+        inner = (each for body in node.called_graphs() for each in body.nodes)
+        return any(each in layers or _is_recorded(each, layers) for each in inner)
     return bool(node.bodies) or node.op in (*ACCESSES, "VAR_HANDLE") or takes_one_step(node)
 
 
 def _given_values(
-    model: Model, samples: Sequence[Sample], nodes: dict[Graph, list[Node]], plan: Plan | None
+    model: Model,
+    samples: Sequence[Sample],
+    nodes: dict[Graph, list[Node]],
+    recorded: set[Node],
+    plan: Plan | None,
 ) -> dict[Graph, list[dict[Tensor, Array]]]:
     """For each run of each graph, the tensors that its operators do not compute in step."""
     entries = {}
@@ -127,14 +135,14 @@ def _given_values(
         free = {graph.inputs[at] for at in own[0].shared} - set(plan.stored if plan else ())
         sizes = (array.size for t, array in zip(graph.inputs, own[0].arrays, strict=True) if t not in free)
         entries[graph] = own[: _room(graph, nodes[graph], sum(sizes), free)]
-    if not any(map(_is_recorded, model.nodes())):
+    if not recorded:
         return {
             graph: [dict(zip(graph.inputs, each.arrays, strict=True)) | blanks(graph) for each in own]
             for graph, own in entries.items()
         }
     records: dict[Graph, dict[Tensor, _Record]] = {}
     for graph in model.graphs:
-        given = [*graph.inputs, *(t for node in filter(_is_recorded, graph.nodes) for t in node.outputs)]
+        given = [*graph.inputs, *(t for node in graph.nodes if node in recorded for t in node.outputs)]
         room = max(len(entries.get(graph, ())), min(_room(graph, nodes[graph]), _MOST_CALLS))
         records[graph] = {tensor: _Record(room) for tensor in given if tensor.dtype.has_numpy}
     observers = {tensor: record.add for each in records.values() for tensor, record in each.items()}

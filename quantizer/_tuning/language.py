@@ -20,7 +20,7 @@ from quantizer._data.text_inputs import text_inputs
 from quantizer._evaluation import Runner
 from quantizer._evaluation.judge import judge
 from quantizer._evaluation.own_text import own_text
-from quantizer._graph import Buffer, Model, Node, entry_points
+from quantizer._graph import Buffer, EntryPoint, Model, Node, entry_points
 from quantizer._numerics import DType
 from quantizer._passes.norm_gains import is_dense_layer
 from quantizer._planning.language import HYBRID_INT8, head_weights, int4_layout, is_left_to_us
@@ -69,7 +69,9 @@ def tune_on_own_text(start: Candidate, open_reference: Callable[[], Runner], mar
 def tune_language(
     start: Candidate, parts: Split, open_reference: Callable[[], Runner], market: Market
 ) -> Tuned:
-    context = Context(parts.fitted, _heads(start.model), len(parts.unusual), caution=_CAUTION)
+    tokens = {entry.key: _tokens_of(entry) for entry in entry_points(start.model)}
+    longest_first = sorted(parts.fitted, key=lambda sample: -tokens[sample.entry.key])
+    context = Context(longest_first, _heads(start.model), len(parts.unusual), caution=_CAUTION)
     samples = _first_tokens(parts.held_out)
     _log.info("Measuring plain rounding")
     size, before = _size_and_divergence(build(start), open_reference, samples)
@@ -83,7 +85,8 @@ def tune_language(
     skipped: Mapping[Node, str] = {}
     fit, fitted = Fit(), candidate
     if start.plan.settings.scheme.weights is DType.INT4:  # With 8 bits the inputs bring most of the error.
-        fit = Fit((reconstruct, search_scales, round_weights), spares=_not_worth_fitting(candidate))
+        spares = _not_worth_fitting(candidate)
+        fit = Fit((reconstruct, search_scales, round_weights), spares=spares, trusts_first_signature=True)
         most = min((market.float_bytes or 0) * _LARGEST_SHARE, market.budget.flash or math.inf)
         rounding = MixedRounding(
             channel_costs(candidate.model, context, _may_widen(candidate)),
@@ -117,6 +120,11 @@ def _heads(model: Model) -> dict[str | None, list[Scored]]:
             for head in scored_heads(entry)
         ]
     return heads
+
+
+def _tokens_of(entry: EntryPoint) -> int:
+    inputs = text_inputs(entry)
+    return math.prod(entry.inputs[inputs.tokens].tensor.shape) if inputs else 0
 
 
 def _first_tokens(samples: Sequence[Sample]) -> Sequence[Sample]:

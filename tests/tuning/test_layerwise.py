@@ -1,12 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from quantizer._algorithms.bias_correction import NEW_BIASES
-from quantizer._algorithms.candidate import build
+from quantizer._algorithms.candidate import Candidate, build
+from quantizer._algorithms.context import Context
 from quantizer._algorithms.gptq import GPTQ
 from quantizer._algorithms.layerwise import Fit
 from quantizer._algorithms.least_squares import LEAST_SQUARES
-from quantizer._planning import Settings
+from quantizer._data import Sample
+from quantizer._formats import read_model
+from quantizer._graph import entry_points
+from quantizer._planning import Plan, Settings
 from quantizer._planning.schemes import SCHEMES
 from tests.support.judges import Parsed, outputs_of, sqnr
 from tests.support.net import RELU, SAME, VALID, Net
@@ -107,3 +113,19 @@ def test_a_layer_makes_up_for_the_one_before_it():
     fits = BIASES, BIASES + LEAST_SQUARES.apply + GPTQ.apply
     before, after = (sqnr(*errors(model, *data, fit, W4)[:2]) for fit in fits)
     assert after > before + 2
+
+
+def test_weights_that_the_first_signature_decides_are_stored_once_and_serve_the_others():
+    first, weights = Net(), np.random.default_rng(0).normal(size=(64, 64))
+    shared = first.buffer(np.float32(weights).tobytes())
+    for net, key in ((first, "prefill"), (first.body(), "decode")):
+        x, matrix = net.input(8, 64), net.tensor((64, 64), buffer=shared)
+        net.returns(net.op("FULLY_CONNECTED", x, matrix, None, shape=(8, 64)), signature=key)
+    model, samples = read_model(first.build()), smooth(first, 16, 0)
+    context = Context([Sample("", entry_points(model)[0], arrays) for arrays in samples], {}, 0)
+    fit = replace(GPTQ.apply, trusts_first_signature=True)
+    fitted, skipped = fit(Candidate(model, Plan(W4, {})), context)
+    content = build(fitted).content
+    ours, theirs = (Parsed(content, at).one("FULLY_CONNECTED").inputs[1] for at in (0, 1))
+    plain = Parsed(build(Candidate(model, Plan(W4, {}))).content).one("FULLY_CONNECTED").inputs[1]
+    assert not skipped and ours.buffer == theirs.buffer and ours.data != plain.data
