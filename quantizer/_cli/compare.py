@@ -71,6 +71,8 @@ def _misses(comparison: Comparison, min_sqnr: float | None, max_drop: float | No
     from quantizer._reporting.figures import drop_words
 
     for model in comparison.models:
+        if min_sqnr is not None and not model.outputs:
+            yield f"{model.name}: no output could be measured, since the float model gives no numbers"
         for output in model.outputs:
             if min_sqnr is not None and not (least := output.least_sqnr_db or 0) >= min_sqnr:
                 part = "a slice of " * (least < output.sqnr_db)

@@ -11,7 +11,7 @@ from quantizer._data import Sample
 from quantizer._data.sequences import are_sequences, state_outputs
 from quantizer._evaluation.detection.detectors import Detector
 from quantizer._evaluation.detection.tally import BoxTally, box_loss
-from quantizer._evaluation.errors import comparable, decibels
+from quantizer._evaluation.errors import MAX_SQNR_DB, comparable, decibels
 from quantizer._evaluation.heads import Head, heads_of
 from quantizer._evaluation.kinds import KINDS, Loss
 from quantizer._evaluation.language_judge import LanguageTally
@@ -54,6 +54,8 @@ class _HeadTally:
         """Gives this sample's SQNR."""
         if sample.is_batch and wanted.shape[:1] == got.shape[:1] == sample.arrays[0].shape[:1]:
             wanted, got = wanted[: sample.count], got[: sample.count]  # The rest only fills the batch.
+        if wanted.size and np.isnan(wanted.flat[0]) and np.isnan(wanted).all():
+            return MAX_SQNR_DB  # It would count as a perfect match.
         wanted, got = comparable(np.atleast_1d(wanted), got)
         own = self._sums.add(wanted, got)
         self._spread.add(float(own.signal[0]), float(own.noise[0]))

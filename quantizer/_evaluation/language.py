@@ -12,11 +12,16 @@ import numpy as np
 
 from quantizer._data import Sample
 from quantizer._data.text_inputs import TextInputs
+from quantizer._errors import DataError
 from quantizer._numerics import Array
 
 _BLOCK = 2**16  # Logits.
 _LARGEST = 1e4  # Stands for an infinite logit, as of a token that is ruled out.
 _SURE_PADDING = 8  # No text repeats a token so often.
+_ABOUT_NAN = (
+    "so nothing can be measured. If it has padding on the left, pad on the right: "
+    "an exported attention may give NaN for a token that can see no other"
+)
 
 
 class TokenSums(NamedTuple):
@@ -69,7 +74,8 @@ class TokenScorer:
         for row in range(sample.count if sample.is_batch else len(tokens)):
             places = np.flatnonzero(is_text[row, -exact.shape[1] :])
             for at in (places[start : start + step] for start in range(0, len(places), step)):
-                ours = exact[row, at]
+                if np.isnan((ours := exact[row, at])[:, 0]).any():
+                    raise DataError(f"the float model's logits are NaN on {sample.label}, {_ABOUT_NAN}")
                 following = targets[row, -exact.shape[1] :][at]
                 parts.append(compare_rows(ours, ours if is_same else own[row, at], following))
         if moment := sample.moment:

@@ -26,15 +26,12 @@ def own_text(model: Model, reference: Runner, tokens: int) -> list[Sample]:
     if others or not (inputs := text_inputs(entry)) or inputs.logits is None:
         return []
     shape = entry.inputs[inputs.tokens].tensor.dimensions
-    is_window = entry.outputs[inputs.logits].tensor.dimensions[:-1] == shape and shape[-1] not in range(
-        _PHRASE
-    )
-    if not is_window or len(entry.inputs) > 1 + (inputs.mask is not None):
+    predicts_all = entry.outputs[inputs.logits].tensor.dimensions[:-1] == shape
+    if not predicts_all or 0 <= shape[-1] < _PHRASE or len(entry.inputs) > 1 + (inputs.mask is not None):
         return []
     generator = np.random.default_rng(0)
-    count = max(
-        math.ceil(tokens / made_up_sample(entry, generator).arrays[inputs.tokens].size), _FEWEST_SAMPLES
-    )
+    per_sample = made_up_sample(entry, generator).arrays[inputs.tokens].size
+    count = max(math.ceil(tokens / per_sample), _FEWEST_SAMPLES)
     samples = [replace(made_up_sample(entry, generator), label=f"its own text {at}") for at in range(count)]
     for done, sample in enumerate(samples):
         bar = "Writing text to calibrate on", done, count, "samples"

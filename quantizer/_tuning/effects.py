@@ -14,9 +14,10 @@ from quantizer._graph import Node, Tensor, Use
 from quantizer._interpreter.floats import step_of, variables
 from quantizer._interpreter.rounding import rounded, rounding_params
 from quantizer._numerics import Array, DType
-from quantizer._ops import definition_of
+from quantizer._ops import Trait, definition_of, has_trait
 from quantizer._passes.editing import is_plain_float
 from quantizer._planning import Plan
+from quantizer._planning.weight_formats import float_constants
 from quantizer._runtime.partition import Step
 
 
@@ -68,12 +69,22 @@ def measure_effects(candidate: Candidate, plan: Plan, context: Context, *, corre
 
 def _weight_error(node: Node, plan: Plan) -> Step | None:
     """From a layer's input to what the rounding of its weights adds to its output."""
-    roles = definition_of(node).weights
-    read = plan.reads.get(Use(node, roles.position)) if roles else None
-    if not (roles and read and is_plain_float(node.input(roles.position)) and len(variables(node)) == 1):
+    at = _position_of_weights(node, plan)
+    if at is None or not (read := plan.reads.get(Use(node, at))):
         return None
-    weights = node.input(roles.position).value
-    return _products_of(node, roles.position, read.params.dequantize(read.params.quantize(weights)) - weights)
+    if not is_plain_float(node.input(at)) or len(variables(node)) != 1:
+        return None
+    weights = node.input(at).value
+    return _products_of(node, at, read.params.dequantize(read.params.quantize(weights)) - weights)
+
+
+def _position_of_weights(node: Node, plan: Plan) -> int | None:
+    """A float operator's result is also linear in a table that it looks up, or a matrix that it multiplies."""
+    if roles := definition_of(node).weights:
+        return roles.position
+    if node in plan.types or has_trait(node, Trait.RECURRENT):
+        return None
+    return next((each.use.position for each in float_constants(node) if each.axis is not None), None)
 
 
 def _products_of(node: Node, position: int, weights: Array) -> Step:

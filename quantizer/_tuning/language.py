@@ -22,6 +22,7 @@ from quantizer._evaluation.judge import judge
 from quantizer._evaluation.own_text import own_text
 from quantizer._graph import Buffer, EntryPoint, Model, Node, entry_points
 from quantizer._numerics import DType
+from quantizer._passes.editing import is_plain_float
 from quantizer._passes.norm_gains import is_dense_layer
 from quantizer._planning.language import HYBRID_INT8, head_weights, int4_layout, is_left_to_us
 from quantizer._planning.weight_formats import choose_weight_formats
@@ -32,7 +33,7 @@ from quantizer._tuning.tuner import Trial, Tuned
 _log = logging.getLogger(__name__)
 _REWRITES = (ACTIVATION_AWARE_SCALING, HADAMARD_ROTATION)
 _CAUTION = Caution(damping=1.0)  # Tokens differ more than neighbouring pixels do, so fewer are needed.
-_LARGEST_SHARE = 1 / 5  # Of the float file. No layer gets 8 bits beyond it.
+_LARGEST_SHARE = 1 / 5  # Of the weights in float32. No layer gets 8 bits beyond it.
 _ROOM_FOR_REWRITES = 0.995
 _TRIAL_TOKENS, _TRIAL_STEPS = 512, 96
 _OWN_TOKENS = {"w4": 6144, "dynamic": 1024}
@@ -62,7 +63,9 @@ def tune_on_own_text(start: Candidate, open_reference: Callable[[], Runner], mar
     if tokens and (samples := own_text(start.model, open_reference(), tokens)):
         held_out = _first_tokens(samples)[: len(samples) // 4]
         parts = Split(samples, samples[len(held_out) :], held_out, [], [], saw_more=False)
-        return tune_language(start, parts, open_reference, market)
+        tuned = tune_language(start, parts, open_reference, market)
+        trials = tuple(replace(each, method=f"{each.method}, on its own text") for each in tuned.trials)
+        return replace(tuned, trials=trials)
     return Tuned(start, Fit(), start)
 
 
@@ -87,7 +90,7 @@ def tune_language(
     if start.plan.settings.scheme.weights is DType.INT4:  # With 8 bits the inputs bring most of the error.
         spares = _not_worth_fitting(candidate)
         fit = Fit((reconstruct, search_scales, round_weights), spares=spares, trusts_first_signature=True)
-        most = min((market.float_bytes or 0) * _LARGEST_SHARE, market.budget.flash or math.inf)
+        most = min(_float32_bytes(start.model) * _LARGEST_SHARE, market.budget.flash or math.inf)
         rounding = MixedRounding(
             channel_costs(candidate.model, context, _may_widen(candidate)),
             size,
@@ -109,6 +112,12 @@ def tune_language(
     if not trial.is_kept:
         return Tuned(start, Fit(), start, trials=(trial,))
     return Tuned(candidate, fit, fitted, tuple(steps), _CAUTION, (trial,))
+
+
+def _float32_bytes(model: Model) -> int:
+    """The file's size would not do, since it may hold float16 or a second copy of the table."""
+    constants = {t.buffer: t for node in model.nodes() for t in node.present_inputs if is_plain_float(t)}
+    return sum(4 * math.prod(tensor.shape) for tensor in constants.values())
 
 
 def _heads(model: Model) -> dict[str | None, list[Scored]]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import quantizer
+from quantizer._cli import main
 from tests.support.judges import SHARED, needs_shared, outputs_of
 from tests.support.net import Net
 
@@ -153,3 +154,19 @@ def test_one_column_among_many_may_be_zero_by_design():
     weights, is_root = np.random.default_rng(2).normal(0, 50, (63, 16)), (np.arange(63) == 2)[:, None]
     (output,), _ = judged(as_it_is, np.where(is_root, 1e-4, 1) * weights, ~is_root * weights)
     assert output.ruin is None and output.weak_slices == []
+
+
+def test_an_output_that_is_all_nan_in_the_float_model_gets_no_figure():
+    net = Net()
+    x = net.dense(net.input(1, 64), 32)
+    model = net.build(net.op("ADD", x, np.full((2, 32), np.nan)), net.op("TANH", x, name="sound"))
+    report = quantizer.quantize(model, net.samples(), scheme="dynamic").report
+    assert [output.name for output in report.outputs] == ["sound"]
+
+
+def test_a_limit_is_missed_where_nothing_can_be_measured(tmp_path):
+    net = Net()
+    (model := tmp_path / "model.tflite").write_bytes(net.build(net.op("ADD", net.input(1, 4), np.nan)))
+    np.save(data := tmp_path / "data.npy", net.rng.normal(size=(8, 4)).astype(np.float32))
+    with pytest.raises(SystemExit, match="3"):
+        main(["compare", str(model), str(model), "--data", str(data), "--min-sqnr", "20"])

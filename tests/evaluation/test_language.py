@@ -161,3 +161,8 @@ def test_no_logits_are_kept():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 7 * size
+
+
+def test_nan_from_the_float_model_is_no_perfect_match():
+    with pytest.raises(quantizer.DataError, match="logits are NaN on sample"):
+        quantizer.quantize(language_model(offset=np.nan), text(), scheme="dynamic")

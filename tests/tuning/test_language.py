@@ -65,6 +65,7 @@ def test_the_methods_remove_most_of_the_loss_of_4_bits(norm, calib):
     plain, tuned = quantize_fast(model, scheme="w4"), quantizer.quantize(model, calib, scheme="w4")
     assert divergence(model, tuned.to_bytes()) < divergence(model, plain.to_bytes()) / 3
     (method,) = tuned.report.methods
+    assert ("its own text" in method.name) == (calib is None)
     assert method.is_kept and "rotation" in method.name and "GPTQ" in method.name
 
 
@@ -82,8 +83,19 @@ def test_8_bits_go_to_the_layer_that_matters_and_only_within_a_limit(monkeypatch
     usual = len(quantize_fast(model, scheme="w4").to_bytes())
     layout = weights_of(best_result(model, text, scheme="w4").to_bytes())
     assert layout["attended"][0] == "int4" and layout["up"] == ("int8", False)
+    halved = quantize_fast(model, scheme="fp16").to_bytes()
+    assert weights_of(best_result(halved, text, scheme="w4").to_bytes())["up"] == ("int8", False)
     limited = best_result(model, text, scheme="w4", max_flash=usual + 4000).to_bytes()
     assert len(limited) <= usual + 4000 and weights_of(limited)["up"][0] == "int4"
+
+
+def test_a_goal_widens_a_table_before_any_layer_becomes_float():
+    net = Net()
+    x = net.op("GATHER", net.random(512, WIDTH), net.input(1, 16, dtype="int32"))
+    model = net.build(net.dense(net.op("TANH", net.dense(x, WIDTH)), 512))
+    result = quantizer.quantize(model, TEXT[:16], scheme="w4", min_sqnr=30, effort="fast")
+    assert result.report.goal.is_met
+    assert {kind for kind, _ in weights_of(result.to_bytes()).values()} == {"int8"}
 
 
 def test_a_goal_is_reached_with_more_bits():
