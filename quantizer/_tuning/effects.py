@@ -79,7 +79,7 @@ def _weight_error(node: Node, plan: Plan) -> Step | None:
 
 
 def _position_of_weights(node: Node, plan: Plan) -> int | None:
-    """A float operator's result is also linear in a table that it looks up, or a matrix that it multiplies."""
+    """The result of a float operator is also linear in its table or its constant matrix."""
     if roles := definition_of(node).weights:
         return roles.position
     if node in plan.types or has_trait(node, Trait.RECURRENT):
