@@ -102,6 +102,13 @@ def _product(node: Node) -> Compute:
     return lambda codes, axes: to_codes(_reduce(node, multiply, centred(codes, source), axes), target)
 
 
+def _segment_products(values: Array, segments: Array, count: Array) -> Array:
+    """Keras works out the sizes of an EinsumDense with it. A negative segment drops its values."""
+    products = np.ones((count.item(), *values.shape[segments.ndim :]), values.dtype)
+    np.multiply.at(products, segments[segments >= 0], values[segments >= 0])
+    return products
+
+
 def _with_kept_axes(step: Backward, reduced: Array) -> Array:
     """An array in the shape of the result, made to broadcast against the input."""
     shape = step.operand(0).shape
@@ -225,5 +232,6 @@ OPERATORS = [
         traits=Trait.READS_SHAPE,
         options_table="ShapeOptions",
     ),
+    Operator("UNSORTED_SEGMENT_PROD", kernel=lambda node: _segment_products),
     Operator("RANK", Constraint.FREE, Versions(1, 1), _measure(np.ndim), traits=Trait.READS_SHAPE),
 ]

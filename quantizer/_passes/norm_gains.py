@@ -57,9 +57,9 @@ def fold_gains(model: Model, spared: Container[Buffer]) -> None:
     x -> MUL(g) -> ADD(c) -> FULLY_CONNECTED(w, b)    =>    x -> FULLY_CONNECTED(w * g, b + w @ c)
     """
 
-    @cache
-    def scaled(weights: Buffer, shape: Shape, gain: Buffer) -> Buffer:
-        return Buffer.of(floats_in(weights, shape) * floats_in(gain, shape[1:]), DType.FLOAT32)
+    @cache  # By the gain's values, of which each signature may have a copy.
+    def scaled(weights: Buffer, shape: Shape, gain: bytes) -> Buffer:
+        return Buffer.of(floats_in(weights, shape) * np.frombuffer(gain, np.float32), DType.FLOAT32)
 
     for graph in model.graphs:
         for node in graph.nodes:
@@ -76,9 +76,8 @@ def fold_gains(model: Model, spared: Container[Buffer]) -> None:
                 _fold_offset(graph, last, node.output, layers)
             for layer in layers:
                 weights = layer.input(1)
-                graph.set_input(
-                    layer, 1, weights.clone(buffer=scaled(weights.buffer, weights.shape, gain.buffer))
-                )
+                buffer = scaled(weights.buffer, weights.shape, gain.value.tobytes())
+                graph.set_input(layer, 1, weights.clone(buffer=buffer))
             if is_rms_norm(node):
                 graph.set_input(node, at, Tensor.constant(gain.name, np.ones(gain.shape), DType.FLOAT32))
             else:

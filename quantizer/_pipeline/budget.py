@@ -57,10 +57,14 @@ def limits_of(budget: Budget, taken: Footprint) -> list[Limit]:
     ]
 
 
-def missed_limits(limits: list[Limit], *, has_traded: bool, is_too_tight: bool) -> list[Notice]:
+def missed_limits(
+    limits: list[Limit], *, has_traded: bool, is_too_tight: bool, has_recipe: bool
+) -> list[Notice]:
     hint = "only the default effort, with samples and a full-integer scheme, trades accuracy for memory"
     if has_traded and is_too_tight:
         hint = "a smaller one would lose too much accuracy"
+    elif has_traded and has_recipe:
+        hint = "it cannot be made smaller with the types that the recipe asks for"
     elif has_traded:  # int4 weights save flash, and can cost RAM.
         hint = "it cannot be made smaller" + " within the other limit" * any(each.is_met for each in limits)
     return [

@@ -85,7 +85,9 @@ def quantize(
         *unrolling_notices(original.module, module),
         *verdict.warnings,
         *missed_goal(goal, settings),
-        *missed_limits(limits, has_traded=has_traded, is_too_tight=tuning.is_too_tight),
+        *missed_limits(
+            limits, has_traded=has_traded, is_too_tight=tuning.is_too_tight, has_recipe=bool(choices.types)
+        ),
     ]
     report = report_on(original, calibration, tuning, verdict, effort, request.ranges, goal, logged(warnings))
     report = replace(report, estimates=estimates_of(module, taken, settings.target), limits=limits)

@@ -154,6 +154,12 @@ def test_counters_and_shapes_are_computed_exactly(dtype):
     layers.assert_exact(net, outputs, "reference", "numpy")
 
 
+def test_sizes_are_multiplied_by_segments():
+    net = Net()
+    products = net.op("UNSORTED_SEGMENT_PROD", small(net, "int32", 5, 2), [0, 3, -1, 3, 1], 4)
+    layers.assert_exact(net, products, "reference", "numpy")
+
+
 def test_truth_values_are_combined():
     net = Net()
     left, right = net.input(9, 1, dtype="bool"), net.input(7, dtype="bool")

@@ -42,6 +42,23 @@ def test_a_keras_decoder_with_open_sizes_is_turned():
     assert worst_sqnr(content, changed, [[windows(3, 2048)[:, :5]]]) > 90
 
 
+def test_weights_that_signatures_share_stay_shared():
+    first = Net()
+    weights, gain = first.random(256, 64), first.rng.uniform(0.5, 1.5, 64)
+    for net, length in ((first, 8), (first.body(), 1)):
+        x = net.input(1, length, 64)
+        energy = net.op("MEAN", net.op("SQUARE", x), [-1], keepDims=True)
+        normed = net.op("MUL", x, net.op("MUL", net.op("RSQRT", energy), gain))
+        shared = net.tensor(weights.shape, buffer=first.graph.tensors[weights.index].buffer)
+        shared.value = weights.value
+        net.returns(net.op("FULLY_CONNECTED", normed, shared, None), signature=f"of {length}")
+    model = read_model(first.build())
+    put_gains_last(model)
+    fold_gains(model, ())
+    (folded,) = {node.input(1).buffer for node in model.nodes() if node.op == "FULLY_CONNECTED"}
+    np.testing.assert_allclose(folded.bytes.view(np.float32), (weights.value * gain).ravel(), rtol=1e-6)
+
+
 def test_a_result_that_no_weights_read_is_left():
     net = Net()
     content = net.build(net.op("MUL", net.dense(net.input(1, 4104), 16), net.random(16)))

@@ -120,6 +120,13 @@ def test_a_profiles_capacity_is_a_limit(tmp_path):
     assert loads(result, 3000)
 
 
+def test_a_missed_limit_names_the_recipe():
+    net, model = dense_net()
+    recipe = {"rule": [{"operator": "FULLY_CONNECTED", "type": "float32"}]}
+    report = quantizer.quantize(model, net.samples(), recipe=recipe, max_flash=20_000).report
+    assert "recipe" in report.warnings[report.warning_codes.index("over-budget")]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
