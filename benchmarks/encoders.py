@@ -17,7 +17,7 @@ import numpy as np
 from commands import measured, output_of, time_over_float
 
 OURS = {"default": [], "int16": ["--fallback", "int16"], "dynamic": ["--scheme", "dynamic"]}
-PEERS = ("dynamic_wi8_afp32", "static_wi8_ai8", "static_wi8_ai16")
+PEERS = ("dynamic_wi8_afp32", "static_wi8_ai8", "static_wi8_ai16")  # The last takes ten minutes to score.
 PEER_PROGRAM = """
 import sys, numpy as np
 from ai_edge_litert.interpreter import Interpreter
@@ -65,7 +65,9 @@ def main() -> None:
     parser.add_argument("shared", type=Path)
     parser.add_argument("peer", type=Path)
     parser.add_argument("model")
-    parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=["default", "int16", *PEERS])
+    parser.add_argument(
+        "--only", nargs="+", choices=[*OURS, *PEERS], default=["default", "int16", *PEERS[:2]]
+    )
     arguments = parser.parse_args()
 
     print("| | Quality | SQNR | Float, int16 operators | MB | Time over float | CPU seconds | Peak GB |")

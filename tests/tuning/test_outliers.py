@@ -5,7 +5,10 @@ import pytest
 
 import quantizer
 from quantizer._algorithms.candidate import build
+from quantizer._algorithms.cross_layer_equalization import CROSS_LAYER_EQUALIZATION
 from quantizer._algorithms.outlier_neurons import split_outliers
+from quantizer._algorithms.smoothquant import SMOOTHQUANT
+from quantizer._pipeline import tuning
 from quantizer._pipeline.settings import choose_settings
 from tests.support.judges import BUILTIN, REFERENCE, Parsed, worst_sqnr
 from tests.support.net import Net
@@ -30,7 +33,12 @@ def test_even_neurons_get_no_branch():
     assert split_outliers(*candidate_of(model, net.samples())).candidate is None
 
 
-def test_smoothquant_needs_no_float():
+@pytest.fixture
+def smoothing_alone(monkeypatch):
+    monkeypatch.setattr(tuning, "ALGORITHMS", [CROSS_LAYER_EQUALIZATION, SMOOTHQUANT])
+
+
+def test_smoothquant_needs_no_float(smoothing_alone):
     net, model = transformer()
     result = quantizer.quantize(model, net.samples(40), fallback="int16")
     (gain,) = (each.gain_db for each in result.report.methods if each.name == "SmoothQuant" and each.is_kept)
@@ -39,7 +47,7 @@ def test_smoothquant_needs_no_float():
 
 
 @pytest.mark.parametrize("options", [{"fallback": "int16"}, {"fallback": "float"}, {"scheme": "dynamic"}])
-def test_factors_go_into_the_scale_of_a_normalization(options):
+def test_factors_go_into_the_scale_of_a_normalization(options, smoothing_alone):
     net, gains = Net(), np.where(np.arange(16) == 3, 100, 1.0)
     x = net.op("ADD", net.op("MUL", net.layer_norm(net.input(1, 8, 16)), gains), 0.1 * gains)
     model = net.build(net.op("FULLY_CONNECTED", x, net.rng.normal(size=(16, 16)) / gains, np.zeros(16)))
