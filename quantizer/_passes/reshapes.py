@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from quantizer._graph import Graph, Node, Tensor
 from quantizer._numerics import Shape
 from quantizer._ops import Trait, has_trait, operators_with
@@ -66,6 +68,15 @@ def state_row_widths(graph: Graph) -> bool:
             replace_node(graph, reshape, reshape_node(reshape.input(0), rows, rows.signature))
             changed = True
     return changed
+
+
+def is_idle_gather(node: Node, shapes: KnownShapes) -> bool:
+    """A GATHER_ND that takes every value in its order, as Hugging Face's masks are exported."""
+    sizes = shapes.static(node.input(0)) if node.op == "GATHER_ND" and node.input(1).is_constant else None
+    if not sizes or node.input(1).shape[-1:] != (len(sizes),) or shapes.static(node.output) is None:
+        return False
+    indices = node.input(1).value.reshape(-1, len(sizes))
+    return len(indices) == math.prod(sizes) and np.array_equal(indices, np.argwhere(np.ones(sizes, bool)))
 
 
 def merge_transposes(graph: Graph) -> bool:

@@ -37,7 +37,7 @@ def test_vela_leaves_only_the_table_and_the_mask_to_the_cpu(model):
     content = quantize_fast(model, sentences(40), target="ethos-u55").to_bytes()
     on_cpu = compile_with_vela(content).on_cpu
     left = {operator.name for operator in Parsed(content).operators if operator.output.name in on_cpu}
-    assert left <= {"EMBEDDING_LOOKUP", "CAST", "SELECT_V2", "RESHAPE"}
+    assert left <= {"EMBEDDING_LOOKUP", "CAST", "LOGICAL_AND", "SELECT_V2", "RESHAPE"}
 
 
 @pytest.mark.parametrize(

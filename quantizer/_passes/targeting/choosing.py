@@ -9,7 +9,7 @@ from quantizer._graph import Buffer, Graph, Model, Node
 from quantizer._numerics import DType
 from quantizer._passes import cleanup, legalization, reshapes
 from quantizer._passes.driver import finish_edit, run_passes
-from quantizer._passes.editing import replace_node
+from quantizer._passes.editing import replace_node, reshape_node
 from quantizer._passes.fake_quantization import retype_conversions
 from quantizer._passes.pipelines import simplify
 from quantizer._passes.shapes import KnownShapes
@@ -40,7 +40,10 @@ def rewrite_for_target(model: Model, target: Target, dtype: DType) -> None:
     if target.normalizes_by_l2 and sum(normalize_by_l2(graph, target, dtype) for graph in model.graphs):
         finish_edit(model)
         simplify(model)
-    if sum(_expand_weights(graph, target) + _rewrite(graph, target, dtype) for graph in model.graphs):
+    if sum(
+        _expand_weights(graph, target) + _reshape_masks(graph, target) + _rewrite(graph, target, dtype)
+        for graph in model.graphs
+    ):
         run_passes(model, [reshapes.merge_reshapes, cleanup.remove_dead_code])
         finish_edit(model)
 
@@ -68,6 +71,20 @@ def _expand_weights(graph: Graph, target: Target) -> bool:
             graph.remove(node)
             node.output.buffer, changed = Buffer.of(values, node.output.dtype), True
     return changed
+
+
+def _reshape_masks(graph: Graph, target: Target) -> bool:
+    """tflite-micro gathers no booleans.
+
+    mask -> GATHER_ND(all, in order)    =>    mask -> RESHAPE
+    """
+    shapes = KnownShapes(graph)
+    idle = [
+        node for node in graph.nodes if reshapes.is_idle_gather(node, shapes) and host_violation(target, node)
+    ]
+    for node in idle:
+        replace_node(graph, node, reshape_node(node.input(0), node.output, node.output.shape))
+    return bool(idle)
 
 
 def _rewrite(graph: Graph, target: Target, dtype: DType) -> bool:
