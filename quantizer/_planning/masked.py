@@ -17,6 +17,7 @@ from quantizer._passes.editing import is_plain_float
 from quantizer._planning.plan import Plan
 
 _ZERO, _ONE = Range(0.0, 0.0), Range(1.0, 1.0)
+_FAR_APART = 4
 
 
 class Masked(NamedTuple):
@@ -127,8 +128,12 @@ class MaskedTensors:
             }
             # An offset that cancels against the data is no mask.
             was_masked = any(t.is_constant or self._seen[t].mask_sign for t in held)
-            if len(signs) == 1 and len(spans) == len(terms) and (seen.mask_sign or not was_masked):
-                return Masked(signs.pop(), Range(*np.sum(spans, axis=0).tolist()))
+            if len(signs) == 1 and len(spans) == len(terms):
+                others = Range(*np.sum(spans, axis=0).tolist())
+                # Scores may be huge themselves, as in e5, and then only the other term tells them apart.
+                stands_apart = seen.with_fills.magnitude > _FAR_APART * max(others.magnitude, MASK_MAGNITUDE)
+                if seen.mask_sign or stands_apart or not was_masked:
+                    return Masked(signs.pop(), others)
         elif has_trait(node, Trait.MOVES_DATA) and node.op not in ("REDUCE_MIN", "TOPK_V2"):
             signs = {self.tensors[tensor].sign for tensor in held}
             if len(signs) == 1 and (seen.mask_sign or not has_trait(node, Trait.TAKES_LARGEST)):

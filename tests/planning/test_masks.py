@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.judges import Parsed, worst_sqnr
+from tests.support.judges import Parsed, outputs_of, worst_sqnr
 from tests.support.net import Net
 from tests.support.planning import NO_DELEGATE, quantize_fast
 from tests.support.programs import branch
@@ -158,3 +158,14 @@ def test_nor_is_a_steep_factor_and_the_softmax_is_named():
     report = quantize_fast(model, net.samples()).report
     assert report.repairs == []
     assert "SOFTMAX 'sharp' spans 1e+03" in report.warnings[0]
+
+
+def test_a_mask_still_masks_scores_that_are_huge_themselves():
+    net = Net()
+    scores, is_kept = net.input(4, 8), net.input(4, 8, dtype="bool")
+    mask = net.op("SELECT_V2", is_kept, 0.0, -np.inf)
+    model = net.build(net.softmax(net.op("ADD", net.op("MUL", scores, 300.0), mask)))
+    kept = np.broadcast_to(np.arange(8) < 4, (4, 8)).copy()
+    samples = [[x, kept] for x, _ in net.samples()]
+    (probabilities,) = outputs_of(quantize_fast(model, samples).to_bytes(), samples)
+    assert np.reshape(probabilities, (-1, 8))[:, 4:].max() < 0.01
