@@ -6,6 +6,7 @@ import threading
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ class _Session:
         self._shapes: list[Shape] | None = None
 
     def run(self, inputs: Sequence[Array], lent: Container[int] = ()) -> list[Array]:
-        """The outputs in the positions `lent` are not copied, and must be let go before the next run."""
+        """The outputs in the positions `lent` are not copied, and hold only until the next run."""
         interpreter = self.interpreter
         try:
             if (shapes := [value.shape for value in inputs]) != self._shapes:
@@ -93,14 +94,17 @@ class _Session:
 
     def _read(self, index: int, *, is_lent: bool) -> Array:
         try:
-            return np.asarray(
-                self.interpreter.tensor(index)() if is_lent else self.interpreter.get_tensor(index)
-            )
+            return self._lend(index) if is_lent else np.asarray(self.interpreter.get_tensor(index))
         except ValueError:  # Empty tensors have no memory, and LiteRT will not return them.
             detail = self.interpreter.get_output_details()[self._outputs.index(index)]
             if 0 not in detail["shape"]:
                 raise
             return np.zeros(detail["shape"], detail["dtype"])
+
+    def _lend(self, index: int) -> Array:
+        """LiteRT refuses to run while its own view is alive, as in a frame that Dask's profiler holds."""
+        layout = self.interpreter.tensor(index)().__array_interface__
+        return np.asarray(SimpleNamespace(__array_interface__=layout, owner=self.interpreter))
 
 
 class LiteRTEngine:
