@@ -82,7 +82,7 @@ def _input_energies(
     energies: dict[Buffer | None, Array] = {}
 
     def measure(graph: Graph, node: Node, exact: Runs, _: Runs) -> None:
-        for run in range(len(exact.frames) if node in layers else 0):
+        for run in range(len(exact.frames)):
             rows = exact.read(node, node.input(0), run).reshape(-1, node.input(1).shape[1])
             weights = node.input(1).buffer
             energies[weights] = energies.get(weights, 0) + np.square(rows).sum(0, np.float64)

@@ -33,10 +33,6 @@ class Isa:
         return not self.triple.endswith("-eabi")
 
     @property
-    def pointer_bits(self) -> int:
-        return 32 if self.is_cortex_m else 64
-
-    @property
     def lanes(self) -> int:
         """Of int32, in a vector register. 0 if there are none."""
         return 0 if self.unit in (Unit.THUMB, Unit.DSP) else 4

@@ -10,9 +10,8 @@ from quantizer._planning.plan import Plan, WeightFormat
 from quantizer._planning.weight_formats import block_refusal
 
 _BLOCK = 32
-_AFTER_HEAD = (
-    Trait.ELEMENTWISE | Trait.MOVES_DATA
-)  # Such as a cap on the logits, or a slice of the last ones.
+# Such as a cap on the logits, or a slice of the last ones.
+_AFTER_HEAD = Trait.ELEMENTWISE | Trait.MOVES_DATA
 HYBRID_INT8 = WeightFormat(DType.INT8, is_hybrid=True)
 
 
